@@ -1,0 +1,12 @@
+"""Fused attention for object-centric video: ops, and the layers built on them.
+
+Shapes: B batch, T frames, L memory entries, N slots, D slot width, H heads, E head width.
+"""
+
+from statm_kernels.attention import TimeSpaceAttention
+from statm_kernels.backend import FallbackWarning, use_backend
+from statm_kernels.block import STATM
+from statm_kernels.memory import RingMemory
+from statm_kernels.ops.time_space import time_space_attention
+
+__all__ = ["STATM", "FallbackWarning", "RingMemory", "TimeSpaceAttention", "time_space_attention", "use_backend"]

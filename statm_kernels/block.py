@@ -1,0 +1,145 @@
+"""The STATM predictor block, in every variant of the paper."""
+
+import torch
+from torch import Tensor, nn
+
+from statm_kernels.attention import TimeSpaceAttention
+from statm_kernels.initializers import dense, layer_norm
+from statm_kernels.memory import RingMemory
+from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
+
+
+class STATM(nn.Module):
+    """Predicts the next frame's slots from the current slots and a memory of earlier ones.
+
+    The defaults are the paper's model.
+
+    Args:
+        dim, heads, qkv_dim, mlp_dim: the slot width, the heads and their total width, and the MLP's hidden width.
+        capacity: the frames remembered, the current one included; None keeps all.
+        fusion: "t+s" (side by side), "st" (space, then time), "ts" (time, then space) or "none" (space alone).
+        temporal: "cs" (a slot sees its own past) or "as" (the past of all slots).
+        norm: "post" or "pre".
+        residual: for "t+s", "per_branch" gives each attention its own residual, and "single" one to their sum.
+    """
+
+    def __init__(
+        self,
+        dim: int = 128,
+        heads: int = 4,
+        qkv_dim: int = 128,
+        mlp_dim: int = 256,
+        capacity: int | None = 24,
+        fusion: str = "t+s",
+        temporal: str | None = "cs",
+        norm: str = "post",
+        residual: str = "per_branch",
+    ) -> None:
+        super().__init__()
+        expect_positive(mlp_dim=mlp_dim)
+        expect_choice("fusion", fusion, ("t+s", "st", "ts", "none"))
+        expect_choice("temporal", temporal, ("cs", "as", None) if fusion == "none" else ("cs", "as"))
+        expect_choice("norm", norm, ("post", "pre"))
+        expect_choice("residual", residual, ("per_branch", "single") if fusion in ("t+s", "none") else ("per_branch",))
+        self.fusion, self.norm, self.residual = fusion, norm, residual
+        self.attention = TimeSpaceAttention(dim, heads, qkv_dim, capacity, None if fusion == "none" else temporal)
+        self.space_norm = layer_norm(dim)
+        has_time_norm = fusion != "none" and (norm == "pre" or residual == "per_branch")
+        self.time_norm = layer_norm(dim) if has_time_norm else None
+        self.memory_norm = layer_norm(dim) if norm == "pre" and fusion in ("t+s", "ts") else None
+        self.mlp_norm = layer_norm(dim)
+        self.mlp = nn.Sequential(dense(dim, mlp_dim), nn.ReLU(), dense(mlp_dim, dim))
+
+    @property
+    def heads(self) -> int:
+        return self.attention.heads
+
+    @property
+    def temporal(self) -> str | None:
+        return self.attention.temporal
+
+    @property
+    def capacity(self) -> int | None:
+        """The size of the memories that this block starts. No weight depends on it, so it can be set."""
+        return self.attention.capacity
+
+    @capacity.setter
+    def capacity(self, capacity: int | None) -> None:
+        self.attention.capacity = RingMemory(capacity).capacity
+
+    def forward(
+        self, slots: Tensor, memory: RingMemory | None = None, *, slot_mask: Tensor | None = None
+    ) -> tuple[Tensor, RingMemory | None]:
+        """One frame, [B, N, D]. Returns the prediction and the memory with that frame in it; None starts a clip."""
+        expect_shape("slots", slots, "BND", (None, None, self.attention.dim))
+        entry = slots if self.memory_norm is None else self.memory_norm(slots)
+        if self.fusion == "t+s":
+            mixed, memory = self._side_by_side(slots, entry, memory, slot_mask)
+        elif self.fusion == "st":
+            mixed, memory = self._time(self._space(slots, slot_mask), entry, memory, slot_mask)
+        elif self.fusion == "ts":
+            mixed, memory = self._time(slots, entry, memory, slot_mask)
+            mixed = self._space(mixed, slot_mask)
+        else:
+            mixed, memory = self._space(slots, slot_mask), None
+        return self._after(self.mlp_norm, mixed + self.mlp(self._before(self.mlp_norm, mixed))), memory
+
+    def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
+        """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
+        return torch.stack(self._observe(clip, slot_mask)[0], dim=1)
+
+    def rollout(self, clip: Tensor, steps: int, *, slot_mask: Tensor | None = None) -> Tensor:
+        """The `steps` frames after `clip`, [B, steps, N, D], each prediction being fed back as the next frame."""
+        expect_positive(steps=steps)
+        predictions, memory = self._observe(clip, slot_mask)
+        future = predictions[-1:]
+        for _ in range(steps - 1):
+            predicted, memory = self(future[-1], memory, slot_mask=slot_mask)
+            future.append(predicted)
+        return torch.stack(future, dim=1)
+
+    def empty_memory(self, slots: Tensor) -> RingMemory:
+        """A memory shaped for frames like `slots`; see `TimeSpaceAttention.empty_memory`."""
+        return self.attention.empty_memory(slots)
+
+    def extra_repr(self) -> str:
+        return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
+
+    def _observe(self, clip: Tensor, slot_mask: Tensor | None) -> tuple[list[Tensor], RingMemory | None]:
+        expect_shape("clip", clip, "BTND", (None, None, None, self.attention.dim))
+        if clip.shape[1] == 0:
+            raise ValueError("clip must have at least one frame")
+        memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
+        predictions = []
+        for slots in clip.unbind(1):
+            predicted, memory = self(slots, memory, slot_mask=slot_mask)
+            predictions.append(predicted)
+        return predictions, memory
+
+    def _before(self, norm: nn.Module | None, x: Tensor) -> Tensor:
+        return norm(x) if norm is not None and self.norm == "pre" else x
+
+    def _after(self, norm: nn.Module | None, x: Tensor) -> Tensor:
+        return norm(x) if norm is not None and self.norm == "post" else x
+
+    def _space(self, x: Tensor, slot_mask: Tensor | None) -> Tensor:
+        return self._after(
+            self.space_norm, x + self.attention.space(self._before(self.space_norm, x), slot_mask=slot_mask)
+        )
+
+    def _time(
+        self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
+    ) -> tuple[Tensor, RingMemory]:
+        time, memory = self.attention.time(self._before(self.time_norm, x), memory, entry=entry, slot_mask=slot_mask)
+        return self._after(self.time_norm, x + time), memory
+
+    def _side_by_side(
+        self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
+    ) -> tuple[Tensor, RingMemory | None]:
+        sources = {"time_query": self._before(self.time_norm, x), "entry": entry} if self.norm == "pre" else {}
+        (time, space), memory = self.attention(
+            self._before(self.space_norm, x), memory, slot_mask=slot_mask, separate=True, **sources
+        )
+        if self.residual == "single":
+            return self._after(self.space_norm, x + space + time), memory
+        return self._after(self.space_norm, x + space) + self._after(self.time_norm, x + time), memory

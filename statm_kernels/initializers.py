@@ -1,0 +1,25 @@
+"""Layers that start, and normalise, as the published STATM's Flax layers do."""
+
+import math
+
+from torch import Tensor, nn
+
+# The standard deviation of a unit normal cut at two standard deviations.
+_TRUNCATED_STD = 0.87962566103423978
+
+
+def lecun_normal_(weight: Tensor, fan_in: int) -> Tensor:
+    sigma = math.sqrt(1 / fan_in) / _TRUNCATED_STD
+    return nn.init.trunc_normal_(weight, std=sigma, a=-2 * sigma, b=2 * sigma)
+
+
+def dense(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(in_features, out_features, bias=bias)
+    lecun_normal_(layer.weight, in_features)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def layer_norm(dim: int) -> nn.LayerNorm:
+    return nn.LayerNorm(dim, eps=1e-6)

@@ -1,0 +1,1 @@
+"""The ops. Each folder holds one op: its checks, its reference and its kernels."""

@@ -1,0 +1,32 @@
+"""Dropout from a counter-based hash. Every backend draws the same mask from a seed, and backward draws it again."""
+
+import torch
+from torch import Tensor
+
+# A weight is kept if the top 24 bits of its hash reach the threshold.
+_LEVELS = 1 << 24
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Two 32-bit words from torch's generator. They stay on the device, so each replay of a CUDA graph draws anew."""
+    return torch.randint(1 << 32, (2,), device=device)
+
+
+def threshold_and_gain(p: float) -> tuple[int, float]:
+    return round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0
+
+
+def _mix(x: Tensor) -> Tensor:
+    # The constants are those of a low-bias integer hash found by Chris Wellons's hash prospector.
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x21F0AAAD & 0xFFFFFFFF
+    x = (x ^ x >> 15) * 0x735A2D97 & 0xFFFFFFFF
+    return x ^ x >> 15
+
+
+def dropout(weights: Tensor, p: float, seed: Tensor, columns: Tensor) -> Tensor:
+    """Drop entries of `weights`. Rows are numbered in row-major order, and the last axis by `columns`."""
+    rows = torch.arange(weights.shape[:-1].numel(), device=weights.device).view(*weights.shape[:-1], 1)
+    bits = _mix(_mix(_mix(rows ^ seed[0]) + seed[1]) ^ _mix(columns))
+    threshold, gain = threshold_and_gain(p)
+    return torch.where(bits >> 8 >= threshold, weights * gain, 0)

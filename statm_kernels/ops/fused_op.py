@@ -1,0 +1,335 @@
+"""What every fused op shares: choice of backend, autograd, torch.library registration and a thin eager path."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
+
+from statm_kernels import backend
+
+Tensors = Sequence[Tensor | None]
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# An unlimited memory brings a new shape with every frame, so the table of routes has to forget.
+_MAX_ROUTES = 4096
+_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", float | None: "float?"}
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Kernels(Protocol):
+    """A backend's kernels, prepared for inputs of one layout. They fill buffers that the caller allocates."""
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None: ...
+
+    def backward(
+        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+    ) -> None: ...
+
+
+class FusedOp(ABC):
+    """An op on optional tensors, `Inputs`, and plain values, `Options` (both named tuples), that gives a tensor list.
+
+    The kernels are the class `Kernels(inputs, options, training)` of the module `<backend>_backend` beside the
+    subclass. Floating-point inputs are differentiable and share one dtype. Three ops are registered: `statm::<name>`,
+    which checks its arguments and picks a backend, and below it `<name>_forward` and `<name>_backward`.
+    """
+
+    name: str
+    Inputs: Any
+    Options: Any
+
+    @abstractmethod
+    def check(self, inputs: Any, options: Any) -> None:
+        """Raise if the arguments are wrong."""
+
+    @abstractmethod
+    def reference(self, inputs: Any, options: Any) -> list[Tensor]:
+        """The meaning of the op, in plain PyTorch."""
+
+    @abstractmethod
+    def obstacle(self, inputs: Any, options: Any) -> str | None:
+        """What in this valid call is beyond the kernels, if anything."""
+
+    @abstractmethod
+    def outputs(self, inputs: Any, options: Any) -> list[Buffer]:
+        """What the op returns."""
+
+    def kept(self, inputs: Any, options: Any, backend_name: str) -> list[Buffer]:
+        """What a training forward pass writes down for the backward pass."""
+        return []
+
+    def __init__(self) -> None:
+        self._routes: dict[tuple, Any] = {}
+        self._register()
+        self.registered = getattr(torch.ops.statm, self.name).default
+
+    def __call__(self, inputs: tuple, options: tuple) -> Sequence[Tensor]:
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+            return self.registered(*inputs, *options, backend.requested)
+        if _is_transformed():
+            return self._compose(*inputs, *options, backend.requested)
+        # The dispatcher and the checks cost more than a small kernel, so eager calls remember the outcome by layout.
+        key = (options, backend.requested, torch.is_grad_enabled(), _autocast_state(), *self._layout(inputs))
+        route = self._routes.get(key) or self._remember(key, self._route(self.Inputs(*inputs), self.Options(*options)))
+        return route(inputs)
+
+    def _layout(self, inputs: Tensors) -> list:
+        try:
+            return [
+                x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in inputs
+            ]
+        except AttributeError:
+            name, value = next(
+                pair for pair in zip(self.Inputs._fields, inputs, strict=True) if not isinstance(pair[1], Tensor | None)
+            )
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
+
+    def _remember(self, key: tuple, value: Any) -> Any:
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes[key] = value
+        return value
+
+    def _route(self, inputs: Any, options: Any) -> Callable[[tuple], Sequence[Tensor]]:
+        if any(type(x) not in (Tensor, torch.nn.Parameter) for x in inputs if x is not None):
+            return lambda given: self.registered(*given, *options, backend.requested)
+        if any(a is not b for a, b in zip(inputs, _conform(inputs), strict=True)):
+            return lambda given: self(_conform(given), tuple(options))
+        backend_name = self._choose(inputs, options, backend.requested)
+        if backend_name == "reference":
+            return lambda given: self._run_reference(given, options)
+        plan = _Plan(self, inputs, options, backend_name, _needs_grad(inputs))
+        if plan.training:
+            return lambda given: _apply_eager(plan, *given)
+        return lambda given: plan.forward(given)[0]
+
+    def _choose(self, inputs: Any, options: Any, wanted: str) -> str:
+        named = [(name, x) for name, x in zip(inputs._fields, inputs, strict=True) if x is not None]
+        self.check(inputs, options)
+        lead_name, lead = named[0]
+        for name, x in named:
+            if x.device != lead.device:
+                raise ValueError(f"{name} is on {x.device}, but {lead_name} is on {lead.device}")
+            if x.is_floating_point() and x.dtype != lead.dtype:
+                raise TypeError(f"{name} is {x.dtype}, but {lead_name} is {lead.dtype}")
+        if lead.dtype not in KERNEL_DTYPES:
+            obstacle: str | None = f"the kernels take float32, float16 and bfloat16, not {lead.dtype}"
+        elif _is_transformed():
+            obstacle = "the kernels do not support torch.func transforms or forward-mode derivatives"
+        else:
+            obstacle = self.obstacle(inputs, options)
+        return backend.choose(wanted, lead.device, obstacle)
+
+    def _run_reference(self, inputs: Tensors, options: Any) -> list[Tensor]:
+        """The reference, accumulating in float32 or better as the kernels do."""
+        dtype = _first(inputs).dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        with torch._C._DisableAutocast():
+            widened = (x.to(wide) if x is not None and x.is_floating_point() else x for x in inputs)
+            return [out.to(dtype).contiguous() for out in self.reference(self.Inputs(*widened), options)]
+
+    def _reference_grads(self, inputs: Tensors, options: Any, output_grads: Sequence[Tensor]) -> list[Tensor | None]:
+        """Input gradients that can be differentiated again."""
+        backend.announce_fallback("the kernels have no second derivatives (create_graph=True)")
+        # Aliases, so that a tensor passed in two roles gets each role's gradient once.
+        aliases = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
+        outputs = self._run_reference(aliases, options)
+        live = [(out, grad) for out, grad in zip(outputs, output_grads, strict=True) if out.requires_grad]
+        wanted = [x for x in aliases if x is not None and x.requires_grad]
+        grads = iter(
+            torch.autograd.grad(
+                [out for out, _ in live], wanted, [grad for _, grad in live], create_graph=True, materialize_grads=True
+            )
+        )
+        return [next(grads) if x is not None and x.requires_grad else None for x in aliases]
+
+    def _split(self, arguments: Sequence) -> tuple[Any, Any, Sequence]:
+        tensors = len(self.Inputs._fields)
+        end = tensors + len(self.Options._fields)
+        return self.Inputs(*arguments[:tensors]), self.Options(*arguments[tensors:end]), arguments[end:]
+
+    def _compose(self, *arguments: Any) -> list[Tensor]:
+        given, options, (wanted,) = self._split(arguments)
+        inputs = self.Inputs(*_conform(given))
+        backend_name = self._choose(inputs, options, wanted)
+        if backend_name == "reference":
+            return self._run_reference(inputs, options)
+        results = getattr(torch.ops.statm, f"{self.name}_forward")(*inputs, *options, backend_name, _needs_grad(inputs))
+        return results[: len(self.outputs(inputs, options))]
+
+    def _plan(self, inputs: Any, options: Any, backend_name: str, training: bool) -> "_Plan":
+        key = (options, backend_name, training, *self._layout(inputs))
+        if key in self._routes:
+            return self._routes[key]
+        if self._choose(inputs, options, backend_name) == "reference":
+            raise ValueError(f"{self.name}_forward runs kernels only; call {self.name} for the reference")
+        return self._remember(key, _Plan(self, inputs, options, backend_name, training))
+
+    def _register(self) -> None:
+        tensors = [f"Tensor? {name}" for name in self.Inputs._fields]
+        values = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self.Options.__annotations__.items()]
+        shared = ", ".join([*tensors, *values, "str backend"])
+        public, forward, backward = (f"statm::{self.name}{suffix}" for suffix in ("", "_forward", "_backward"))
+        tags = (torch.Tag.pt2_compliant_tag,)
+        torch.library.define(public, f"({shared}) -> Tensor[]", tags=tags)
+        torch.library.define(forward, f"({shared}, bool training) -> Tensor[]", tags=tags)
+        torch.library.define(backward, f"({shared}, Tensor[] kept, Tensor[] output_grads) -> Tensor[]", tags=tags)
+        torch.library.impl(public, "CompositeImplicitAutograd", self._compose)
+        torch.library.impl(forward, "default", self._forward)
+        torch.library.impl(backward, "default", self._backward)
+        torch.library.register_fake(forward, self._fake_forward)
+        torch.library.register_fake(backward, self._fake_backward)
+        torch.library.register_autograd(forward, self._differentiate, setup_context=self._save)
+
+    def _forward(self, *arguments: Any) -> list[Tensor]:
+        given, options, (backend_name, training) = self._split(arguments)
+        inputs = self.Inputs(*map(_dense_rows, given))
+        outputs, kept = self._plan(inputs, options, backend_name, training).forward(inputs)
+        return outputs + kept
+
+    def _backward(self, *arguments: Any) -> list[Tensor]:
+        given, options, (backend_name, kept, output_grads) = self._split(arguments)
+        inputs = self.Inputs(*map(_dense_rows, given))
+        expected = self.kept(inputs, options, backend_name) + self.outputs(inputs, options)
+        if [Buffer(x.shape, x.dtype) for x in kept + output_grads] != expected:
+            raise ValueError(f"kept and output_grads must be {expected}")
+        plan = self._plan(inputs, options, backend_name, True)
+        return [
+            grad for grad in plan.backward(inputs, [x.contiguous() for x in kept], output_grads) if grad is not None
+        ]
+
+    def _fake_forward(self, *arguments: Any) -> list[Tensor]:
+        inputs, options, (backend_name, training) = self._split(arguments)
+        buffers = self.outputs(inputs, options) + (self.kept(inputs, options, backend_name) if training else [])
+        return [_first(inputs).new_empty(shape, dtype=dtype) for shape, dtype in buffers]
+
+    def _fake_backward(self, *arguments: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in self._split(arguments)[0] if x is not None and x.is_floating_point()]
+
+    def _save(self, ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+        tensors, ctx.options, (ctx.backend_name, _) = self._split(inputs)
+        ctx.output_count = len(self.outputs(tensors, ctx.options))
+        ctx.mark_non_differentiable(*output[ctx.output_count :])
+        ctx.save_for_backward(*tensors, *output[ctx.output_count :])
+
+    def _differentiate(self, ctx: Any, result_grads: list[Tensor]) -> tuple:
+        saved, count = ctx.saved_tensors, len(self.Inputs._fields)
+        inputs, kept, output_grads = saved[:count], saved[count:], result_grads[: ctx.output_count]
+        if torch.is_grad_enabled():
+            grads = self._reference_grads(inputs, ctx.options, output_grads)
+        else:
+            backward = getattr(torch.ops.statm, f"{self.name}_backward")
+            found = iter(backward(*inputs, *ctx.options, ctx.backend_name, kept, output_grads))
+            grads = [next(found) if x is not None and x.is_floating_point() else None for x in inputs]
+        return *grads, *[None] * (len(ctx.options) + 2)
+
+
+class _Plan:
+    """A checked call, ready to repeat on any tensors of the same layout."""
+
+    def __init__(self, op: FusedOp, inputs: Any, options: Any, backend_name: str, training: bool) -> None:
+        self.op, self.options, self.backend_name, self.training = op, options, backend_name, training
+        self.input_count = len(inputs)
+        device = _first(inputs).device
+        self._card = device.index if device.type == "cuda" else None
+        self._empty = _empty_strided_cuda if device.type == "cuda" else _empty_strided_cpu
+        self._outputs = [_dense(*buffer) for buffer in op.outputs(inputs, options)]
+        self._kept = [_dense(*buffer) for buffer in op.kept(inputs, options, backend_name)] if training else []
+        self._grads = [_dense(x.shape, x.dtype) if x is not None and x.is_floating_point() else None for x in inputs]
+        package = type(op).__module__.rpartition(".")[0]
+        module = importlib.import_module(f"{package}.{backend_name}_backend")
+        self._kernels: Kernels = module.Kernels(inputs, options, training)
+
+    def forward(self, inputs: Tensors) -> tuple[list[Tensor], list[Tensor]]:
+        if self._card is not None and self._card != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._card):
+                return self.forward(inputs)
+        empty = self._empty
+        outputs = [empty(*buffer) for buffer in self._outputs]
+        kept = [empty(*buffer) for buffer in self._kept] if self._kept else []
+        self._kernels.forward(inputs, outputs, kept)
+        return outputs, kept
+
+    def backward(self, inputs: Tensors, kept: Sequence[Tensor], output_grads: Sequence[Tensor]) -> list[Tensor | None]:
+        if self._card is not None and self._card != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._card):
+                return self.backward(inputs, kept, output_grads)
+        empty = self._empty
+        grads = [buffer and empty(*buffer) for buffer in self._grads]
+        self._kernels.backward(inputs, kept, [grad.contiguous() for grad in output_grads], grads)
+        return grads
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, kept = plan.forward(inputs)
+        ctx.plan = plan
+        ctx.hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        ctx.save_for_backward(*inputs, *kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple:
+        plan, saved = ctx.plan, ctx.saved_tensors
+        inputs, kept = saved[: plan.input_count], saved[plan.input_count :]
+        if torch.is_grad_enabled():
+            return None, *plan.op._reference_grads(inputs, plan.options, output_grads)
+        if ctx.hooked:
+            # Saved-tensor hooks, such as `save_on_cpu`, may hand the inputs back in another layout.
+            inputs = plan.op.Inputs(*map(_dense_rows, inputs))
+            plan = plan.op._plan(inputs, plan.options, plan.backend_name, True)
+        return None, *plan.backward(inputs, kept, output_grads)
+
+
+# `Function.apply` spends microseconds on torch.func, which never gets this far.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+
+
+def _dense(shape: Sequence[int], dtype: torch.dtype) -> tuple:
+    return tuple(shape), torch._prims_common.make_contiguous_strides_for(tuple(shape)), dtype
+
+
+def _first(inputs: Tensors) -> Tensor:
+    return next(x for x in inputs if x is not None)
+
+
+def _needs_grad(inputs: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _autocast_state() -> tuple | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    return autocast_dtype("cpu"), autocast_dtype("cuda")
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def _dense_rows(x: Tensor | None) -> Tensor | None:
+    """The kernels take any strides but the last."""
+    return x if x is None or x.ndim == 0 or x.shape[-1] <= 1 or x.stride(-1) == 1 or x.numel() == 0 else x.contiguous()
+
+
+def _conform(inputs: Tensors) -> tuple:
+    """The inputs after autocast, in a layout that the kernels read."""
+    cast = (
+        x.to(autocast_dtype(x.device.type) or x.dtype) if x is not None and x.dtype in KERNEL_DTYPES else x
+        for x in inputs
+    )
+    return tuple(map(_dense_rows, cast))

@@ -1,0 +1,79 @@
+"""The arguments of `time_space_attention`, as the backends receive them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from statm_kernels.ops.checks import expect_choice, expect_probability, expect_shape
+
+
+class Inputs(NamedTuple):
+    q_time: Tensor | None
+    keys: Tensor | None
+    values: Tensor | None
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    age_keys: Tensor | None
+    age_values: Tensor | None
+    counts: Tensor | None
+    slot_mask: Tensor | None
+    seed: Tensor | None
+
+    @property
+    def query(self) -> Tensor:
+        """Either branch's query, which has the shape and dtype of the output."""
+        query = self.q if self.q_time is None else self.q_time
+        if query is None:
+            raise ValueError("pass q_time, keys and values, or q, k and v, or all six")
+        return query
+
+
+class Options(NamedTuple):
+    temporal: str
+    scale: float | None
+    dropout_p: float
+    separate: bool
+
+    def scale_for(self, width: int) -> float:
+        return width**-0.5 if self.scale is None else self.scale
+
+
+def check(inputs: Inputs, options: Options) -> None:
+    given = {name: x for name, x in zip(inputs._fields, inputs, strict=True) if x is not None}
+    for branch in (("q_time", "keys", "values"), ("q", "k", "v")):
+        missing = [name for name in branch if name not in given]
+        if missing and (len(missing) < 3 or options.separate):
+            reason = "separate=True needs both branches" if len(missing) == 3 else f"{', '.join(branch)} go together"
+            raise ValueError(f"{missing[0]} is None, but {reason}")
+    expect_choice("temporal", options.temporal, ("cs", "as"))
+    expect_probability("dropout_p", options.dropout_p)
+    if (options.dropout_p > 0) != ("seed" in given):
+        raise ValueError("a seed goes with dropout_p above 0, and only with that")
+
+    expect_shape("q" if inputs.q_time is None else "q_time", inputs.query, "BNHE", [None] * 4)
+    sizes: dict[str, int | None] = dict(zip("BNHE", inputs.query.shape, strict=True), L=None, S=2)
+    if sizes["E"] == 0:
+        raise ValueError("the head width E must be at least 1")
+    for name, x in given.items():
+        axes, dtypes = _EXPECTED[name]
+        label = "count" if name == "counts" else name
+        if inputs.keys is None and name in ("age_keys", "age_values", "counts"):
+            raise ValueError(f"{label} describes the memory, but keys is None")
+        expect_shape(label, x, axes, [sizes[axis] for axis in axes])
+        if x.dtype not in dtypes:
+            raise TypeError(f"{label} must be {' or '.join(map(str, dtypes))}, got {x.dtype}")
+        if name == "keys":
+            sizes["L"] = x.shape[1]
+
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_EXPECTED: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {
+    **dict.fromkeys(("q_time", "q", "k", "v"), ("BNHE", _FLOATS)),
+    **dict.fromkeys(("keys", "values"), ("BLNHE", _FLOATS)),
+    **dict.fromkeys(("age_keys", "age_values"), ("LHE", _FLOATS)),
+    "counts": ("B", (torch.int64, torch.int32)),
+    "slot_mask": ("BN", (torch.bool,)),
+    "seed": ("S", (torch.int64,)),
+}
