@@ -1,0 +1,28 @@
+"""What a benchmark suite gives the harness."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from statm_kernels.diagnostics.timing import Call
+
+Case = dict[str, Any]
+Size = Literal["toy", "short", "full"]
+
+
+@dataclass(frozen=True)
+class Contest:
+    calls: dict[str, Call]  # "ours" and its rivals
+    necessary_bytes: int = 0
+    resident_bytes: int = 0  # the data that would have to stay in a cache for the cache to help
+    flops: int = 0
+    not_rivals: tuple[str, ...] = field(default=())  # timed only to be shown
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: Callable[[torch.device, Size], list[Case]]
+    contest: Callable[[Case, torch.device, bool], Contest]  # the flag: with the `torch.compile` rivals
+    groups: tuple[str, ...]  # the keys of a case by which results are averaged

@@ -1,0 +1,112 @@
+"""The short check of one shape: environment, parity and speed."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from statm_kernels import backend
+from statm_kernels.diagnostics.machine import default_device, environment
+from statm_kernels.diagnostics.rivals import Workload
+from statm_kernels.diagnostics.timing import time_interleaved
+from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_kernels.ops.time_space.arguments import Inputs, Options
+from statm_kernels.ops.time_space.op import OP, time_space_attention
+
+# Of an array's largest value: a few roundings of the dtype.
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
+_TF32_TOLERANCE = 5e-3
+# Ring and spatial weights together. The float64 check holds several copies of them.
+_MAX_ELEMENTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class Speed:
+    work: str
+    microseconds: float
+    rival: str
+    rival_microseconds: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Report:
+    environment: dict[str, str]
+    shape: str
+    backend: str
+    output_error: float
+    gradient_error: float
+    tolerance: float
+    passed: bool
+    speeds: list[Speed]
+
+    def lines(self) -> list[str]:
+        parity = f"outputs {self.output_error:.1e}, gradients {self.gradient_error:.1e} from float64"
+        return [
+            f"backend: {self.backend} on {self.environment['device']}",
+            f"shape:   {self.shape}",
+            f"parity:  {'ok' if self.passed else 'FAILED'}; {parity} (limit {self.tolerance:.1e})",
+            *(
+                f"speed:   {speed.speedup:.1f}x {speed.work} "
+                f"({speed.microseconds:,.0f} us; best rival: {speed.rival}, {speed.rival_microseconds:,.0f} us)"
+                for speed in self.speeds
+            ),
+        ]
+
+
+def check(
+    batch: int = 32,
+    slots: int = 11,
+    memory: int = 6,
+    heads: int = 4,
+    width: int = 32,
+    dtype: str = "float32",
+    device: str | torch.device | None = None,
+    compiled: bool = False,
+) -> Report:
+    """Compare the op with float64, and time it against einsum and SDPA and, if `compiled`, `torch.compile`."""
+    expect_positive(batch=batch, slots=slots, memory=memory, heads=heads, width=width)
+    expect_choice("dtype", dtype, tuple(TOLERANCES))
+    elements = batch * slots * heads * (memory * width + slots)
+    if elements > _MAX_ELEMENTS:
+        raise ValueError(f"this shape has {elements:,} elements, and the check takes at most {_MAX_ELEMENTS:,}")
+    device = default_device() if device is None else _usable(device)
+    workload = Workload(batch, slots, memory, heads, width, dtype)
+    inputs = workload.inputs(device)
+    obstacle = OP.obstacle(Inputs(*inputs, *[None] * 5), Options("cs", None, 0.0, False))
+
+    got = _output_and_gradients(inputs)
+    with backend.use_backend("reference"):
+        exact = _output_and_gradients([x.double() for x in inputs])
+    errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, exact, strict=True)])
+    tf32 = dtype == "float32" and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tolerance = _TF32_TOLERANCE if tf32 else TOLERANCES[dtype]
+    return Report(
+        environment=environment(device),
+        shape=f"batch {batch}, {slots} slots, memory {memory}, {heads} heads of {width}, {dtype}",
+        backend=backend.choose(backend.requested, device, obstacle),
+        output_error=errors[0].item(),
+        gradient_error=errors[1:].max().item(),
+        tolerance=tolerance,
+        passed=bool((errors <= tolerance).all()),
+        speeds=[_speed(replace(workload, backward=backward), device, compiled) for backward in (False, True)],
+    )
+
+
+def _usable(name: str | torch.device) -> torch.device:
+    known = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+    expect_choice("device", str(name), known + [f"cuda:{index}" for index in range(torch.cuda.device_count())])
+    return torch.device(name)
+
+
+def _output_and_gradients(inputs: list[Tensor]) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = time_space_attention(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, inputs[0].flip(-1))]
+
+
+def _speed(workload: Workload, device: torch.device, compiled: bool) -> Speed:
+    timings = time_interleaved(workload.calls(device, compiled), device, seconds=0.1)
+    ours = timings.pop("ours").seconds
+    rival, (seconds, _) = min(timings.items(), key=lambda item: item[1].seconds)
+    return Speed("forward and backward" if workload.backward else "forward", ours * 1e6, rival, seconds * 1e6, seconds / ours)

@@ -1,0 +1,170 @@
+# mypy: allow-untyped-defs
+"""The backward kernels.
+
+The branches have no gradient in common, so one launch holds programs of two kinds, for time and for space. Each cell
+of each gradient is written once, by one program: there are no atomics, and results repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from statm_kernels.ops.time_space.triton_entries import (
+    by_split,
+    kept_share,
+    load_entries,
+    load_frames,
+    own_past_indices,
+    read_ring,
+    row_number,
+    row_products,
+    shared_keys,
+    shared_logits,
+)
+from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
+
+
+@triton.jit
+def backward_kernel(
+    q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
+    d_time, d_space, kept, d_q_time, d_keys, d_values, d_q, d_k, d_v,
+    q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
+    mask_stride, batch, length, scale, threshold, gain,
+    s: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0)
+    head = program % s.heads
+    part = program // s.heads % (s.space_parts + s.time_parts)
+    sample = (program // (s.heads * (s.space_parts + s.time_parts))).to(tl.int64)
+    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain))
+
+    if part < s.space_parts:
+        if s.space:
+            _space_backward(context, part, q, k, v, q_strides, k_strides, v_strides, d_space, d_q, d_k, d_v, s)
+    elif s.time:
+        ring = read_ring(counts, sample, length, s)
+        operands = (
+            strided_view(q_time, q_time_strides, sample, head),
+            (strided_view(keys, keys_strides, sample, head), strided_view(age_keys, age_keys_strides, 0, head)),
+            (strided_view(values, values_strides, sample, head), strided_view(age_values, age_values_strides, 0, head)),
+            dense_view(d_time, sample, head, 1, s),
+        )
+        grads = (
+            dense_view(d_q_time, sample, head, 1, s),
+            dense_view(d_keys, sample, head, length, s),
+            dense_view(d_values, sample, head, length, s),
+        )
+        forward = dense_view(kept, sample, head, 1, s), kept + batch.to(tl.int64) * (s.slots * s.heads * s.width)
+        if s.all_slots:
+            _shared_backward(context, part - s.space_parts, operands, grads, ring, forward, True, s)
+        else:
+            _own_past_backward(context, (part - s.space_parts) * s.rows, operands, grads, ring, forward, s)
+
+
+@triton.jit
+def _space_backward(context, chunk, q, k, v, q_strides, k_strides, v_strides, d_out, d_q, d_k, d_v, s: tl.constexpr):
+    sample, head = context[0], context[1]
+    k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
+    query = strided_view(q, q_strides, sample, head)
+    operands = query, (k_view, k_view), (v_view, v_view), dense_view(d_out, sample, head, 1, s)
+    grads = dense_view(d_q, sample, head, 1, s), dense_view(d_k, sample, head, 1, s), dense_view(d_v, sample, head, 1, s)
+    _shared_backward(context, chunk, operands, grads, (1, 0, 1), None, False, s)
+
+
+@triton.jit
+def _own_past_backward(context, first_slot, operands, grads, ring, forward, s: tl.constexpr):
+    """`forward` is the view of the forward pass's output, and the pointer to its log-sum-exps."""
+    query, key_source, value_source, d_out_view = operands
+    split, slot, column = own_past_indices(first_slot, s)
+    inside = (slot < s.slots) & (column < s.width)
+    q = load(query, 0, slot, column, inside).to(tl.float32)
+    d_out = load(d_out_view, 0, slot, column, inside).to(tl.float32)
+    log_total = tl.load(forward[1] + row_number(context, slot, s), slot < s.slots, other=0.0)
+    mean_d_weight = tl.sum(d_out * load(forward[0], 0, slot, column, inside), 1, keep_dims=True)
+    scaled_q = q * (context[3] * LOG2_E)
+    d_q = tl.zeros(q.shape, tl.float32)
+    # Over the whole ring, since positions that were never written get zeros.
+    for start in tl.range(0, ring[2], s.depth * s.splits, num_stages=s.stages):
+        k = load_frames(key_source, ring, start + split, slot, column, s.aged_keys, s)
+        v = load_frames(value_source, ring, start + split, slot, column, s.aged_values, s)
+        for step in tl.static_range(s.depth):
+            frame = start + split + step * s.splits
+            logit = tl.sum(scaled_q * k[step], 1, keep_dims=True)
+            weight = tl.exp2(tl.where(frame < ring[0], logit - log_total, float("-inf")))
+            share = kept_share(context, slot, frame, True, s) if s.dropout else 1.0
+            d_logit = weight * (tl.sum(d_out * v[step], 1, keep_dims=True) * share - mean_d_weight) * context[3]
+            d_q += d_logit * k[step]
+            store(grads[1], frame, slot, column, (frame < ring[2]) & inside, d_logit * q)
+            store(grads[2], frame, slot, column, (frame < ring[2]) & inside, weight * share * d_out)
+    slot = first_slot + tl.arange(0, s.rows)[:, None]
+    store(grads[0], 0, slot, column, (slot < s.slots) & (column < s.width), tl.sum(by_split(d_q, s), 1))
+
+
+@triton.jit
+def _shared_backward(context, chunk, operands, grads, ring, forward, in_time: tl.constexpr, s: tl.constexpr):
+    """One chunk of columns of the three gradients, for all slots. Wide heads would not fit in registers whole."""
+    query, key_source, value_source, d_out_view = operands
+    block: tl.constexpr = s.keys if in_time else s.all_rows
+    aged_keys: tl.constexpr = in_time and s.aged_keys
+    slot, column = tl.arange(0, s.all_rows), chunk * s.chunk + tl.arange(0, s.chunk)[None, :]
+    inside = (slot[:, None] < s.slots) & (column < s.width)
+    if in_time:
+        log_total = tl.load(forward[1] + row_number(context, slot, s), slot < s.slots, other=0.0)[:, None]
+        mean_d_weight = _row_sums_of_products(d_out_view, forward[0], slot[:, None], s)
+    d_q = tl.zeros((s.all_rows, s.chunk), tl.float32)
+    for start in range(0, ring[2] * s.slots, block):
+        key = start + tl.arange(0, block)
+        keys = shared_keys(context, ring, key, s)
+        frame, key_slot = keys[0][:, None], keys[1][:, None]
+        q, d_out = load(query, 0, slot[:, None], column, inside), load(d_out_view, 0, slot[:, None], column, inside)
+        k = load_entries(key_source, ring, frame, key_slot, column, keys[2][:, None] & (column < s.width), aged_keys)
+        logits = shared_logits(context, query, slot, key_source, ring, keys, aged_keys, s)
+        share = kept_share(context, slot[:, None], key[None, :], in_time, s) if s.dropout else 1.0
+        d_weights = row_products(d_out_view, slot, value_source, ring, keys, in_time and s.aged_values, s) * share
+        if in_time:
+            weights = tl.exp2(logits - log_total)
+            d_logits = weights * (d_weights - mean_d_weight) * context[3]
+        else:  # one tile holds every key, so nothing had to be kept
+            weights = tl.exp2(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), LOWEST))
+            weights *= 1 / tl.maximum(tl.sum(weights, 1, keep_dims=True), 1.0)
+            d_logits = weights * (d_weights - tl.sum(weights * d_weights, 1, keep_dims=True)) * context[3]
+        exists = (frame < ring[2]) & (column < s.width)
+        store(grads[2], frame, key_slot, column, exists, dot(tl.trans(weights * share), d_out, s))
+        store(grads[1], frame, key_slot, column, exists, dot(tl.trans(d_logits), q, s))
+        d_q += dot(d_logits, k, s)
+    store(grads[0], 0, slot[:, None], column, inside, d_q)
+
+
+@triton.jit
+def _row_sums_of_products(left, right, slot, s: tl.constexpr):
+    sums = tl.zeros((s.all_rows, 1), tl.float32)
+    for start in range(0, s.width, s.chunk):
+        column = start + tl.arange(0, s.chunk)[None, :]
+        inside = (slot < s.slots) & (column < s.width)
+        sums += tl.sum(load(left, 0, slot, column, inside) * load(right, 0, slot, column, inside), 1, keep_dims=True)
+    return sums
+
+
+@triton.jit
+def age_grad_kernel(d_keys, d_values, d_age_keys, d_age_values, counts, batch, length, s: tl.constexpr):
+    """An age table's gradient is the ring's, summed over samples and slots by age."""
+    program = tl.program_id(0)
+    head, age = program % s.heads, program // s.heads
+    if s.aged_keys:
+        _sum_one_age(d_keys, d_age_keys, counts, batch, length, age, head, s)
+    if s.aged_values:
+        _sum_one_age(d_values, d_age_values, counts, batch, length, age, head, s)
+
+
+@triton.jit
+def _sum_one_age(d_ring, d_table, counts, batch, length, age, head, s: tl.constexpr):
+    block: tl.constexpr = 32 * s.warps * 16 // s.columns
+    column = tl.arange(0, s.columns)[None, :]
+    total = tl.zeros((block, s.columns), tl.float32)
+    for start in range(0, batch * s.slots, block):
+        row = start + tl.arange(0, block)[:, None]
+        sample = tl.minimum(row // s.slots, batch - 1).to(tl.int64)
+        frame = (read_ring(counts, sample, length, s)[1] - age + length) % length
+        mask = (row < batch * s.slots) & (column < s.width)
+        total += load(dense_view(d_ring, sample, head, length, s), frame, row % s.slots, column, mask)
+    row_start = (age.to(tl.int64) * s.heads + head) * s.width
+    tl.store(d_table + row_start + column, tl.sum(total, 0, keep_dims=True), column < s.width)

@@ -1,0 +1,96 @@
+# mypy: allow-untyped-defs
+"""How the forward and backward kernels find and read keys and values.
+
+A source is `(view, view of its age table)`. A ring is `(positions filled, newest position, length)`. A context is
+`(sample, head, pointer to the sample's slot mask, scale, dropout)`.
+"""
+
+import triton
+import triton.language as tl
+
+from statm_kernels.ops.triton_common import LOG2_E, dot, dropout_factor, load
+
+
+@triton.jit
+def read_ring(counts, sample, length, s: tl.constexpr):
+    count = tl.maximum(tl.load(counts + sample), 0).to(tl.int64) if s.counted else length
+    newest = (count + length - 1) % tl.maximum(length, 1) if s.aged_keys or s.aged_values else length
+    return tl.minimum(count, length).to(tl.int32), newest.to(tl.int32), length
+
+
+@triton.jit
+def load_entries(source, ring, frame, slot, column, mask, aged: tl.constexpr):
+    entries = load(source[0], frame, slot, column, mask)
+    if aged:
+        age = tl.where(frame <= ring[1], ring[1] - frame, ring[1] - frame + ring[2])
+        entries = entries.to(tl.float32) + load(source[1], age, slot, column, mask).to(tl.float32)
+    return entries
+
+
+@triton.jit
+def row_number(context, slot, s: tl.constexpr):
+    """Of a query, in a contiguous [B, N, H]."""
+    return (context[0] * s.slots + slot) * s.heads + context[1]
+
+
+@triton.jit
+def kept_share(context, slot, key, in_time: tl.constexpr, s: tl.constexpr):
+    """What dropout multiplies the weight of `key` by."""
+    return dropout_factor(context[4], row_number(context, slot, s), 2 * key + (0 if in_time else 1))
+
+
+@triton.jit
+def shared_keys(context, ring, key, s: tl.constexpr):
+    """Frame, slot and visibility of keys that all queries share, numbered frame by frame."""
+    frame, slot = key // s.slots, key % s.slots
+    visible = frame < ring[0]
+    if s.masked:
+        visible &= tl.load(context[2] + slot) != 0
+    return frame, slot, visible
+
+
+@triton.jit
+def row_products(rows, slot, source, ring, keys, aged: tl.constexpr, s: tl.constexpr):
+    """[slots, keys]: the product of each row of the view `rows` with each entry, a chunk of columns at a time."""
+    frame, key_slot, visible = keys
+    products = tl.zeros((slot.shape[0], frame.shape[0]), tl.float32)
+    for start in range(0, s.width, s.chunk):
+        column = start + tl.arange(0, s.chunk)[None, :]
+        inside = column < s.width
+        left = load(rows, 0, slot[:, None], column, (slot[:, None] < s.slots) & inside)
+        right = load_entries(source, ring, frame[:, None], key_slot[:, None], column, visible[:, None] & inside, aged)
+        products += dot(left, tl.trans(right), s)
+    return products
+
+
+@triton.jit
+def shared_logits(context, query, slot, source, ring, keys, aged: tl.constexpr, s: tl.constexpr):
+    """In base 2, with -inf for hidden keys."""
+    logits = row_products(query, slot, source, ring, keys, aged, s) * (context[3] * LOG2_E)
+    return tl.where(keys[2][None, :], logits, float("-inf"))
+
+
+@triton.jit
+def own_past_indices(first_slot, s: tl.constexpr):
+    """Split, slot and column, for tiles of [rows * splits, columns].
+
+    Such a tile is one vector for each thread. A slot's frames are dealt out to its splits, which meet only at the end.
+    """
+    row = tl.arange(0, s.rows * s.splits)[:, None]
+    return row % s.splits, first_slot + row // s.splits, tl.arange(0, s.columns)[None, :]
+
+
+@triton.jit
+def load_frames(source, ring, first_frame, slot, column, aged: tl.constexpr, s: tl.constexpr):
+    """A tuple of `depth` tiles, all in flight at once. One taller tile would be laid out differently by each Triton."""
+    tiles = ()
+    for step in tl.static_range(s.depth):
+        frame = first_frame + step * s.splits
+        mask = (frame < ring[0]) & (slot < s.slots) & (column < s.width)
+        tiles += (load_entries(source, ring, frame, slot, column, mask, aged),)
+    return tiles
+
+
+@triton.jit
+def by_split(tile, s: tl.constexpr):
+    return tl.reshape(tile, (s.rows, s.splits, tile.shape[1]))

@@ -1,0 +1,129 @@
+# mypy: allow-untyped-defs
+"""The forward kernel. A program computes both branches for a few slots of one head of one sample."""
+
+import triton
+import triton.language as tl
+
+from statm_kernels.ops.time_space.triton_entries import (
+    by_split,
+    kept_share,
+    load_entries,
+    load_frames,
+    own_past_indices,
+    read_ring,
+    row_number,
+    shared_keys,
+    shared_logits,
+)
+from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
+
+
+@triton.jit
+def forward_kernel(
+    q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
+    out, out_space, kept,
+    q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
+    mask_stride, batch, length, scale, threshold, gain,
+    s: tl.constexpr,
+):  # fmt: skip
+    # Heads vary fastest, so programs that run together read neighbouring memory.
+    program = tl.program_id(0)
+    head = program % s.heads
+    first_slot = program // s.heads % s.row_blocks * s.rows
+    sample = (program // (s.heads * s.row_blocks)).to(tl.int64)
+    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain))
+    ring = read_ring(counts, sample, length, s)
+    slot, column = first_slot + tl.arange(0, s.rows), tl.arange(0, s.columns)[None, :]
+    inside = (slot[:, None] < s.slots) & (column < s.width)
+
+    # Space goes first: it does not wait for `count` to arrive.
+    if s.space:
+        k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
+        query = strided_view(q, q_strides, sample, head)
+        if s.stream_space:
+            k_view, v_view = (k_view[0], k_view[2], 0), (v_view[0], v_view[2], 0)
+            space, _ = _attend_own_past(context, query, first_slot, (k_view, k_view), (v_view, v_view), (s.slots, 0, 1), s)
+        else:
+            space, _ = _attend_shared(context, query, slot, (k_view, k_view), (v_view, v_view), (1, 0, 1), False, s)
+        if s.separate or not s.time:
+            store(dense_view(out_space if s.time else out, sample, head, 1, s), 0, slot[:, None], column, inside, space)
+
+    if s.time:
+        query = strided_view(q_time, q_time_strides, sample, head)
+        key_source = strided_view(keys, keys_strides, sample, head), strided_view(age_keys, age_keys_strides, 0, head)
+        value_source = (
+            strided_view(values, values_strides, sample, head),
+            strided_view(age_values, age_values_strides, 0, head),
+        )
+        if s.all_slots:
+            time, log_total = _attend_shared(context, query, slot, key_source, value_source, ring, True, s)
+        else:
+            time, log_total = _attend_own_past(context, query, first_slot, key_source, value_source, ring, s)
+        if s.training:
+            store(dense_view(kept, sample, head, 1, s), 0, slot[:, None], column, inside, time)
+            log_totals = kept + batch.to(tl.int64) * (s.slots * s.heads * s.width)
+            tl.store(log_totals + row_number(context, slot[:, None], s), log_total, slot[:, None] < s.slots)
+        if s.space and not s.separate:
+            time += space
+        store(dense_view(out, sample, head, 1, s), 0, slot[:, None], column, inside, time)
+
+
+@triton.jit
+def _attend_own_past(context, query, first_slot, key_source, value_source, ring, s: tl.constexpr):
+    """Each slot has keys of its own, so there is no matrix product to form: this only streams the ring."""
+    split, slot, column = own_past_indices(first_slot, s)
+    q = load(query, 0, slot, column, (slot < s.slots) & (column < s.width)).to(tl.float32) * (context[3] * LOG2_E)
+    top = tl.full(slot.shape, LOWEST, tl.float32)
+    total = tl.zeros(slot.shape, tl.float32)
+    out = tl.zeros(q.shape, tl.float32)
+    for start in tl.range(0, ring[0], s.depth * s.splits, num_stages=s.stages):
+        k = load_frames(key_source, ring, start + split, slot, column, s.aged_keys, s)
+        v = load_frames(value_source, ring, start + split, slot, column, s.aged_values, s)
+        logits, new_top = (), top
+        for step in tl.static_range(s.depth):
+            written = start + split + step * s.splits < ring[0]
+            logits += (tl.where(written, tl.sum(q * k[step], 1, keep_dims=True), float("-inf")),)
+            new_top = tl.maximum(new_top, logits[step])
+        decay = tl.exp2(top - new_top)
+        top, total, out = new_top, total * decay, out * decay
+        for step in tl.static_range(s.depth):
+            weight = tl.exp2(logits[step] - top)
+            total += weight
+            if s.dropout:
+                weight *= kept_share(context, slot, start + split + step * s.splits, True, s)
+            out += weight * v[step]
+    top = by_split(top, s)
+    joint_top = tl.max(top, 1)
+    share = tl.exp2(top - joint_top[:, None, :])
+    return _normalise(tl.sum(by_split(out, s) * share, 1), joint_top, tl.sum(by_split(total, s) * share, 1))
+
+
+@triton.jit
+def _attend_shared(context, query, slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
+    """All slots see the same keys: every slot of every frame in `ring`. Space is a ring of one frame."""
+    column = tl.arange(0, s.columns)[None, :]
+    top = tl.full((s.rows, 1), LOWEST, tl.float32)
+    total = tl.zeros((s.rows, 1), tl.float32)
+    out = tl.zeros((s.rows, s.columns), tl.float32)
+    for start in range(0, ring[0] * s.slots, s.keys):
+        key = start + tl.arange(0, s.keys)
+        keys = shared_keys(context, ring, key, s)
+        frame, key_slot, visible = keys
+        mask = visible[:, None] & (column < s.width)
+        v = load_entries(value_source, ring, frame[:, None], key_slot[:, None], column, mask, in_time and s.aged_values)
+        logits = shared_logits(context, query, slot, key_source, ring, keys, in_time and s.aged_keys, s)
+        new_top = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
+        weights, decay = tl.exp2(logits - new_top), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+        if s.dropout:
+            weights *= kept_share(context, slot[:, None], key[None, :], in_time, s)
+        out = out * decay + dot(weights, v, s)
+        top = new_top
+    return _normalise(out, top, total)
+
+
+@triton.jit
+def _normalise(out, top, total):
+    """The weighted mean and the base-2 log-sum-exp. With nothing to attend to, `out` is and stays zero."""
+    total = tl.where(total == 0, 1.0, total)
+    return out * (1 / total), top + tl.log2(total)

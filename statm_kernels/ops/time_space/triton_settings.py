@@ -1,0 +1,96 @@
+"""The compile-time settings of the kernels. They follow from widths, dtype and keywords, never from batch or length."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from statm_kernels.ops.time_space.arguments import Inputs, Options
+from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES
+
+
+class Tiling(NamedTuple):
+    """The free choices of a launch. `bench/tilings.py` times the alternatives on any card."""
+
+    rows: int  # slots per program
+    depth: int  # frames that a thread has in flight
+    warps: int
+    stages: int  # of the pipeline over the ring
+    stream_space: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    slots: int
+    heads: int
+    width: int
+    time: bool
+    space: bool
+    all_slots: bool
+    separate: bool
+    training: bool
+    counted: bool
+    masked: bool
+    aged_keys: bool
+    aged_values: bool
+    dropout: bool
+    operand: Any
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+    stream_space: bool
+    splits: int  # groups of threads that share out the frames of a row
+    columns: int  # the width, padded
+    chunk: int  # columns per matrix product
+    keys: int  # per matrix product
+    all_rows: int  # the slots, padded
+    row_blocks: int
+    time_parts: int  # backward programs per head
+    space_parts: int
+    precision: str = FULL_PRECISION
+
+
+def choose_tiling(slots: int, width: int, dtype: torch.dtype, all_slots: bool, backward: bool) -> Tiling:
+    wide = width > 64
+    if backward:
+        return Tiling(rows=4, depth=2, warps=8 if slots > 32 else 4, stages=1)
+    if all_slots:
+        return Tiling(rows=16, depth=1, warps=4, stages=1)
+    return Tiling(rows=4, depth=4, warps=4 if wide else 2, stages=1)
+
+
+def settings_for(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
+    _, slots, heads, width = inputs.query.shape
+    dtype, time, space = inputs.query.dtype, inputs.q_time is not None, inputs.q is not None
+    all_slots = time and options.temporal == "as"
+    tiling = choose_tiling(slots, width, dtype, all_slots or not time, backward)
+    columns, all_rows = max(16, next_power_of_2(width)), max(16, next_power_of_2(slots))
+    chunk = min(columns, 32 if slots > 32 else 64)
+    row_blocks, chunks = cdiv(slots, tiling.rows), cdiv(width, chunk)
+    return Settings(
+        slots=slots,
+        heads=heads,
+        width=width,
+        time=time,
+        space=space,
+        all_slots=all_slots,
+        separate=options.separate and not backward,
+        training=training and time,
+        counted=inputs.counts is not None,
+        masked=inputs.slot_mask is not None,
+        aged_keys=inputs.age_keys is not None,
+        aged_values=inputs.age_values is not None,
+        dropout=inputs.seed is not None,
+        operand=OPERAND_TYPES[dtype],
+        **tiling._asdict(),
+        splits=max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize)),
+        columns=columns,
+        chunk=chunk,
+        keys=16 if columns > 64 or (slots <= 16 and not all_slots) else 32,
+        all_rows=all_rows,
+        row_blocks=row_blocks,
+        time_parts=(chunks if all_slots else row_blocks) if time else 0,
+        space_parts=chunks if space else 0,
+    )

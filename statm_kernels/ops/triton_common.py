@@ -1,0 +1,63 @@
+# mypy: allow-untyped-defs
+"""Device functions that kernels share.
+
+A view is `(pointer, frame stride, slot stride)`, one head of one sample. Indices broadcast against each other, so the
+same `load` serves tiles of any rank.
+"""
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)
+# The running maximum of a softmax starts here. With -inf, a tile that is all hidden would give NaN.
+LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def strided_view(pointer, strides, sample, head):
+    """`strides` are those of sample, frame, slot and head."""
+    return pointer + sample * strides[0] + head * strides[3], strides[1], strides[2]
+
+
+@triton.jit
+def dense_view(pointer, sample, head, frames, s: tl.constexpr):
+    """Into a contiguous [B, frames, N, H, E]."""
+    frame_stride = tl.full((), s.slots * s.heads * s.width, tl.int64)
+    return pointer + sample * frames * frame_stride + head * s.width, frame_stride, s.heads * s.width
+
+
+@triton.jit
+def load(view, frame, slot, column, mask):
+    return tl.load(view[0] + frame * view[1] + slot * view[2] + column, mask, other=0.0)
+
+
+@triton.jit
+def store(view, frame, slot, column, mask, value):
+    tl.store(view[0] + frame * view[1] + slot * view[2] + column, value, mask)
+
+
+@triton.jit
+def dot(a, b, s: tl.constexpr):
+    a, b = a.to(s.operand), b.to(s.operand)
+    if _INTERPRETED:  # the interpreter's own product is wrong in bfloat16, and rounds equal rows differently
+        product = tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        product = tl.dot(a, b, input_precision=s.precision)
+    return product
+
+
+@triton.jit
+def _mix(x):
+    x = x.to(tl.uint32)
+    x = (x ^ x >> 16) * 0x21F0AAAD
+    x = (x ^ x >> 15) * 0x735A2D97
+    return x ^ x >> 15
+
+
+@triton.jit
+def dropout_factor(dropout, row, column):
+    """0 or the gain, as `dropout.py` defines it. `dropout` is `(seed pointer, threshold, gain)`."""
+    seed, threshold, gain = dropout
+    row_key = _mix(_mix(row ^ tl.load(seed)) + tl.load(seed + 1).to(tl.uint32))
+    return tl.where((_mix(row_key ^ _mix(column)) >> 8).to(tl.int32) >= threshold, gain, 0.0)
