@@ -33,17 +33,13 @@ GPU = torch.device("cuda")
 
 def candidates(workload: Workload) -> list[Tiling]:
     row_bytes = max(16, 1 << (workload.width - 1).bit_length()) * getattr(torch, workload.dtype).itemsize
-    found = []
-    for rows, warps, depth in product((1, 2, 4, 8, 16), (2, 4, 8) if workload.backward else (1, 2, 4, 8), (2, 4, 8)):
-        splits = 512 * warps // (rows * row_bytes)
-        if 1 <= splits <= 8 and 4 <= splits * depth <= 32 and rows < 2 * workload.slots:
-            if workload.backward:
-                if depth < 8 and rows > 1 and splits <= 4: found.append(Tiling(rows, depth, warps, 1))
-            else:
-                if rows <= 2 and warps <= 2 and depth > 2: found.append(Tiling(rows, depth, warps, 1, True))
-                if rows > 1 and depth > 2 and splits <= 4 : found.append(Tiling(rows, depth, warps, 1))
-                if rows in (4, 8) and depth == 2 and splits in (2, 4): found.append(Tiling(rows, depth, warps, 4))
-    return found
+    if workload.backward:
+        chunks = [chunk for chunk in (16, 32, 64) if workload.width / 4 < chunk < 2 * workload.width]
+        tilings = [Tiling(rows, 4, warps, False, chunk) for rows, warps, chunk in product((2, 4, 8), (2, 4), chunks)]
+    else:
+        tilings = [Tiling(rows, depth, 1, True) for rows, depth in product((1, 2, 4), (4, 6, 8, 12))]
+        tilings += [Tiling(rows, depth, warps) for (rows, warps), depth in product(((4, 1), (8, 2), (8, 4)), (4, 8))]
+    return [tiling for tiling in tilings if 1 <= 512 * tiling.warps / (tiling.rows * row_bytes) <= 8]
 
 
 def _launch(workload: Workload, inputs: Inputs, tiling: Tiling) -> Launch:

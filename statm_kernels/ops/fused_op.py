@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from statm_kernels import backend
@@ -16,6 +16,9 @@ Tensors = Sequence[Tensor | None]
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # An unlimited memory brings a new shape with every frame, so the table of routes has to forget.
 _MAX_ROUTES = 4096
+_RECENT_ROUTES = 4
+_PLAIN = (Tensor, torch.nn.Parameter)
+_ABSENT = torch.empty(0, dtype=torch.uint8, device="meta")
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", float | None: "float?"}
 
 
@@ -68,17 +71,29 @@ class FusedOp(ABC):
 
     def __init__(self) -> None:
         self._routes: dict[tuple, Any] = {}
+        self._recent: dict[tuple, tuple] = {}
         self._register()
         self.registered = getattr(torch.ops.statm, self.name).default
 
     def __call__(self, inputs: tuple, options: tuple) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        if torch.compiler.is_compiling():
+            return self.registered(*inputs, *options, backend.requested)
+        # The dispatcher and the checks cost more than a small kernel, so eager calls remember their route. A guard
+        # compares shapes, strides, dtypes, devices and dispatch modes with those of a recent call.
+        mode = (options, backend.requested, torch.is_grad_enabled(), forward_ad._current_level, _autocast_state())
+        filled = [_ABSENT if x is None else x for x in inputs]
+        for matches, route in self._recent.get(mode, ()):
+            if matches(*filled):
+                return route(inputs)
+        if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
             return self.registered(*inputs, *options, backend.requested)
         if _is_transformed():
             return self._compose(*inputs, *options, backend.requested)
-        # The dispatcher and the checks cost more than a small kernel, so eager calls remember the outcome by layout.
-        key = (options, backend.requested, torch.is_grad_enabled(), _autocast_state(), *self._layout(inputs))
+        key = (mode, *self._layout(inputs))
         route = self._routes.get(key) or self._remember(key, self._route(self.Inputs(*inputs), self.Options(*options)))
+        if all(type(x) in _PLAIN for x in filled):
+            guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._recent[mode] = ((guard.check, route), *self._recent.get(mode, ())[: _RECENT_ROUTES - 1])
         return route(inputs)
 
     def _layout(self, inputs: Tensors) -> list:
@@ -95,11 +110,12 @@ class FusedOp(ABC):
     def _remember(self, key: tuple, value: Any) -> Any:
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
+            self._recent.clear()
         self._routes[key] = value
         return value
 
     def _route(self, inputs: Any, options: Any) -> Callable[[tuple], Sequence[Tensor]]:
-        if any(type(x) not in (Tensor, torch.nn.Parameter) for x in inputs if x is not None):
+        if any(type(x) not in _PLAIN for x in inputs if x is not None):
             return lambda given: self.registered(*given, *options, backend.requested)
         if any(a is not b for a, b in zip(inputs, _conform(inputs), strict=True)):
             return lambda given: self(_conform(given), tuple(options))

@@ -29,12 +29,12 @@ def dense_view(pointer, sample, head, frames, s: tl.constexpr):
 
 @triton.jit
 def load(view, frame, slot, column, mask):
-    return tl.load(view[0] + frame * view[1] + slot * view[2] + column, mask, other=0.0)
+    return tl.load(view[0] + (frame * view[1] + slot * view[2] + column), mask, other=0.0)
 
 
 @triton.jit
 def store(view, frame, slot, column, mask, value):
-    tl.store(view[0] + frame * view[1] + slot * view[2] + column, value, mask)
+    tl.store(view[0] + (frame * view[1] + slot * view[2] + column), value, mask)
 
 
 @triton.jit

@@ -48,6 +48,8 @@ def check(inputs: Inputs, options: Options) -> None:
             reason = "separate=True needs both branches" if len(missing) == 3 else f"{', '.join(branch)} go together"
             raise ValueError(f"{missing[0]} is None, but {reason}")
     expect_choice("temporal", options.temporal, ("cs", "as"))
+    if isinstance(options.scale, Tensor):
+        raise TypeError("scale must be a number, not a tensor; to learn it, multiply the queries by it")
     expect_probability("dropout_p", options.dropout_p)
     if (options.dropout_p > 0) != ("seed" in given):
         raise ValueError("a seed goes with dropout_p above 0, and only with that")

@@ -13,12 +13,13 @@ from statm_kernels.ops.time_space.triton_entries import (
     kept_share,
     load_entries,
     load_frames,
-    own_past_indices,
     read_ring,
     row_number,
     row_products,
     shared_keys,
     shared_logits,
+    stream_indices,
+    visible_frames,
 )
 from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
 
@@ -74,7 +75,7 @@ def _space_backward(context, chunk, q, k, v, q_strides, k_strides, v_strides, d_
 def _own_past_backward(context, first_slot, operands, grads, ring, forward, s: tl.constexpr):
     """`forward` is the view of the forward pass's output, and the pointer to its log-sum-exps."""
     query, key_source, value_source, d_out_view = operands
-    split, slot, column = own_past_indices(first_slot, s)
+    split, slot, column = stream_indices(first_slot, s)
     inside = (slot < s.slots) & (column < s.width)
     q = load(query, 0, slot, column, inside).to(tl.float32)
     d_out = load(d_out_view, 0, slot, column, inside).to(tl.float32)
@@ -83,13 +84,14 @@ def _own_past_backward(context, first_slot, operands, grads, ring, forward, s: t
     scaled_q = q * (context[3] * LOG2_E)
     d_q = tl.zeros(q.shape, tl.float32)
     # Over the whole ring, since positions that were never written get zeros.
-    for start in tl.range(0, ring[2], s.depth * s.splits, num_stages=s.stages):
-        k = load_frames(key_source, ring, start + split, slot, column, s.aged_keys, s)
-        v = load_frames(value_source, ring, start + split, slot, column, s.aged_values, s)
+    for start in range(0, ring[2], s.depth * s.splits):
+        visible = visible_frames(context, ring, start + split, s.depth, False, s)
+        k = load_frames(key_source, ring, start + split, slot, column, visible, s.aged_keys, s)
+        v = load_frames(value_source, ring, start + split, slot, column, visible, s.aged_values, s)
         for step in tl.static_range(s.depth):
             frame = start + split + step * s.splits
             logit = tl.sum(scaled_q * k[step], 1, keep_dims=True)
-            weight = tl.exp2(tl.where(frame < ring[0], logit - log_total, float("-inf")))
+            weight = tl.exp2(tl.where(visible[step], _at_most_zero(logit - log_total), float("-inf")))
             share = kept_share(context, slot, frame, True, s) if s.dropout else 1.0
             d_logit = weight * (tl.sum(d_out * v[step], 1, keep_dims=True) * share - mean_d_weight) * context[3]
             d_q += d_logit * k[step]
@@ -121,7 +123,7 @@ def _shared_backward(context, chunk, operands, grads, ring, forward, in_time: tl
         share = kept_share(context, slot[:, None], key[None, :], in_time, s) if s.dropout else 1.0
         d_weights = row_products(d_out_view, slot, value_source, ring, keys, in_time and s.aged_values, s) * share
         if in_time:
-            weights = tl.exp2(logits - log_total)
+            weights = tl.exp2(_at_most_zero(logits - log_total))
             d_logits = weights * (d_weights - mean_d_weight) * context[3]
         else:  # one tile holds every key, so nothing had to be kept
             weights = tl.exp2(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), LOWEST))
@@ -132,6 +134,12 @@ def _shared_backward(context, chunk, operands, grads, ring, forward, in_time: tl
         store(grads[1], frame, key_slot, column, exists, dot(tl.trans(d_logits), q, s))
         d_q += dot(d_logits, k, s)
     store(grads[0], 0, slot[:, None], column, inside, d_q)
+
+
+@triton.jit
+def _at_most_zero(log_weight):
+    """A huge logit that rounds differently than it did in the forward pass must not overflow."""
+    return tl.where(log_weight > 0, 0.0, log_weight)
 
 
 @triton.jit

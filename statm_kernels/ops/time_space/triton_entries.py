@@ -71,7 +71,7 @@ def shared_logits(context, query, slot, source, ring, keys, aged: tl.constexpr, 
 
 
 @triton.jit
-def own_past_indices(first_slot, s: tl.constexpr):
+def stream_indices(first_slot, s: tl.constexpr):
     """Split, slot and column, for tiles of [rows * splits, columns].
 
     Such a tile is one vector for each thread. A slot's frames are dealt out to its splits, which meet only at the end.
@@ -81,14 +81,32 @@ def own_past_indices(first_slot, s: tl.constexpr):
 
 
 @triton.jit
-def load_frames(source, ring, first_frame, slot, column, aged: tl.constexpr, s: tl.constexpr):
-    """A tuple of `depth` tiles, all in flight at once. One taller tile would be laid out differently by each Triton."""
-    tiles = ()
-    for step in tl.static_range(s.depth):
-        frame = first_frame + step * s.splits
-        mask = (frame < ring[0]) & (slot < s.slots) & (column < s.width)
-        tiles += (load_entries(source, ring, frame, slot, column, mask, aged),)
+def load_frames(source, ring, first_frame, slot, column, visible, aged: tl.constexpr, s: tl.constexpr):
+    """A tile for each entry of `visible`, all in flight at once.
+
+    They are a tuple because each Triton version lays a single taller tile out differently.
+    """
+    view, tiles = source[0], ()
+    for step in tl.static_range(len(visible)):
+        mask = visible[step] & (slot < s.slots) & (column < s.width)
+        if aged:
+            tiles += (load_entries(source, ring, first_frame + step * s.splits, slot, column, mask, True),)
+        else:  # moving the view, a scalar, leaves the offsets common to all steps
+            tiles += (load((view[0] + step * s.splits * view[1], view[1], view[2]), first_frame, slot, column, mask),)
     return tiles
+
+
+@triton.jit
+def visible_frames(context, ring, first_frame, depth: tl.constexpr, masked: tl.constexpr, s: tl.constexpr):
+    """With `masked`, the frames are the slots of the spatial branch."""
+    found = ()
+    for step in tl.static_range(depth):
+        frame = first_frame + step * s.splits
+        visible = frame < ring[0]
+        if masked:
+            visible &= tl.load(context[2] + frame, visible, other=0) != 0
+        found += (visible,)
+    return found
 
 
 @triton.jit

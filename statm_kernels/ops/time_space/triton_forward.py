@@ -9,11 +9,12 @@ from statm_kernels.ops.time_space.triton_entries import (
     kept_share,
     load_entries,
     load_frames,
-    own_past_indices,
     read_ring,
     row_number,
     shared_keys,
     shared_logits,
+    stream_indices,
+    visible_frames,
 )
 from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
 
@@ -40,9 +41,10 @@ def forward_kernel(
     if s.space:
         k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
         query = strided_view(q, q_strides, sample, head)
-        if s.stream_space:
-            k_view, v_view = (k_view[0], k_view[2], 0), (v_view[0], v_view[2], 0)
-            space, _ = _attend_own_past(context, query, first_slot, (k_view, k_view), (v_view, v_view), (s.slots, 0, 1), s)
+        if s.space_depth:  # seen as a ring with a frame for each slot, which all queries read
+            k_ring, v_ring = (k_view[0], k_view[2], 0), (v_view[0], v_view[2], 0)
+            sources = (k_ring, k_ring), (v_ring, v_ring)
+            space, _ = _attend_streamed(context, query, first_slot, sources[0], sources[1], (s.slots, 0, 1), False, s)
         else:
             space, _ = _attend_shared(context, query, slot, (k_view, k_view), (v_view, v_view), (1, 0, 1), False, s)
         if s.separate or not s.time:
@@ -58,7 +60,7 @@ def forward_kernel(
         if s.all_slots:
             time, log_total = _attend_shared(context, query, slot, key_source, value_source, ring, True, s)
         else:
-            time, log_total = _attend_own_past(context, query, first_slot, key_source, value_source, ring, s)
+            time, log_total = _attend_streamed(context, query, first_slot, key_source, value_source, ring, True, s)
         if s.training:
             store(dense_view(kept, sample, head, 1, s), 0, slot[:, None], column, inside, time)
             log_totals = kept + batch.to(tl.int64) * (s.slots * s.heads * s.width)
@@ -69,33 +71,51 @@ def forward_kernel(
 
 
 @triton.jit
-def _attend_own_past(context, query, first_slot, key_source, value_source, ring, s: tl.constexpr):
-    """Each slot has keys of its own, so there is no matrix product to form: this only streams the ring."""
-    split, slot, column = own_past_indices(first_slot, s)
+def _attend_streamed(context, query, first_slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
+    """Each slot reads its keys for itself, one per frame of `ring`, with no matrix product and no shared memory."""
+    indices = stream_indices(first_slot, s)
+    _, slot, column = indices
     q = load(query, 0, slot, column, (slot < s.slots) & (column < s.width)).to(tl.float32) * (context[3] * LOG2_E)
-    top = tl.full(slot.shape, LOWEST, tl.float32)
-    total = tl.zeros(slot.shape, tl.float32)
-    out = tl.zeros(q.shape, tl.float32)
-    for start in tl.range(0, ring[0], s.depth * s.splits, num_stages=s.stages):
-        k = load_frames(key_source, ring, start + split, slot, column, s.aged_keys, s)
-        v = load_frames(value_source, ring, start + split, slot, column, s.aged_values, s)
-        logits, new_top = (), top
-        for step in tl.static_range(s.depth):
-            written = start + split + step * s.splits < ring[0]
-            logits += (tl.where(written, tl.sum(q * k[step], 1, keep_dims=True), float("-inf")),)
-            new_top = tl.maximum(new_top, logits[step])
-        decay = tl.exp2(top - new_top)
-        top, total, out = new_top, total * decay, out * decay
-        for step in tl.static_range(s.depth):
-            weight = tl.exp2(logits[step] - top)
-            total += weight
-            if s.dropout:
-                weight *= kept_share(context, slot, start + split + step * s.splits, True, s)
-            out += weight * v[step]
+    operands = context, q, key_source, value_source, ring, indices
+    top, total, out = tl.full(slot.shape, LOWEST, tl.float32), tl.zeros(slot.shape, tl.float32), tl.zeros_like(q)
+    if in_time:
+        # Deep passes hide the latency of a long ring. A shallow last pass spares a short ring their idle steps.
+        deep_frames = tl.maximum(ring[0] - s.last_depth * s.splits, 0)
+        for start in range(0, deep_frames, s.depth * s.splits):
+            top, total, out = _stream_pass(operands, start, top, total, out, s.depth, True, s)
+        rest = tl.cdiv(deep_frames, s.depth * s.splits) * (s.depth * s.splits)
+        if rest < ring[0]:
+            top, total, out = _stream_pass(operands, rest, top, total, out, s.last_depth, True, s)
+    else:
+        for start in range(0, s.slots, s.space_depth * s.splits):
+            top, total, out = _stream_pass(operands, start, top, total, out, s.space_depth, False, s)
     top = by_split(top, s)
     joint_top = tl.max(top, 1)
     share = tl.exp2(top - joint_top[:, None, :])
     return _normalise(tl.sum(by_split(out, s) * share, 1), joint_top, tl.sum(by_split(total, s) * share, 1))
+
+
+@triton.jit
+def _stream_pass(operands, start, top, total, out, depth: tl.constexpr, in_time: tl.constexpr, s: tl.constexpr):
+    """Fold `depth` frames per split into a running softmax."""
+    context, q, key_source, value_source, ring, indices = operands
+    first_frame, slot, column = start + indices[0], indices[1], indices[2]
+    visible = visible_frames(context, ring, first_frame, depth, s.masked and not in_time, s)
+    k = load_frames(key_source, ring, first_frame, slot, column, visible, in_time and s.aged_keys, s)
+    v = load_frames(value_source, ring, first_frame, slot, column, visible, in_time and s.aged_values, s)
+    logits, new_top = (), top
+    for step in tl.static_range(depth):
+        logits += (tl.where(visible[step], tl.sum(q * k[step], 1, keep_dims=True), float("-inf")),)
+        new_top = tl.maximum(new_top, logits[step])
+    decay = tl.exp2(top - new_top)
+    total, out = total * decay, out * decay
+    for step in tl.static_range(depth):
+        weight = tl.exp2(logits[step] - new_top)
+        total += weight
+        if s.dropout:
+            weight *= kept_share(context, slot, first_frame + step * s.splits, in_time, s)
+        out += weight * v[step]
+    return new_top, total, out
 
 
 @triton.jit

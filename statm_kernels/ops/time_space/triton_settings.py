@@ -16,8 +16,8 @@ class Tiling(NamedTuple):
     rows: int  # slots per program
     depth: int  # frames that a thread has in flight
     warps: int
-    stages: int  # of the pipeline over the ring
-    stream_space: bool = False
+    stream_space: bool = False  # forward: read the spatial keys like a ring, not by matrix products
+    chunk: int = 64  # the most columns per matrix product
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Settings:
     rows: int
     depth: int
     warps: int
-    stages: int
-    stream_space: bool
+    last_depth: int
+    space_depth: int  # 0 for matrix products
     splits: int  # groups of threads that share out the frames of a row
     columns: int  # the width, padded
     chunk: int  # columns per matrix product
@@ -53,12 +53,11 @@ class Settings:
 
 
 def choose_tiling(slots: int, width: int, dtype: torch.dtype, all_slots: bool, backward: bool) -> Tiling:
-    wide = width > 64
     if backward:
-        return Tiling(rows=4, depth=2, warps=8 if slots > 32 else 4, stages=1)
+        return Tiling(rows=4, depth=2, warps=8 if slots > 32 else 4, chunk=32)
     if all_slots:
-        return Tiling(rows=16, depth=1, warps=4, stages=1)
-    return Tiling(rows=4, depth=4, warps=4 if wide else 2, stages=1)
+        return Tiling(rows=16, depth=1, warps=4)
+    return Tiling(rows=1, depth=8, warps=1, stream_space=True)
 
 
 def settings_for(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
@@ -67,7 +66,9 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
     all_slots = time and options.temporal == "as"
     tiling = choose_tiling(slots, width, dtype, all_slots or not time, backward)
     columns, all_rows = max(16, next_power_of_2(width)), max(16, next_power_of_2(slots))
-    chunk = min(columns, 32 if slots > 32 else 64)
+    chunk = min(columns, tiling.chunk)
+    splits = max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize))
+    steps = cdiv(slots, splits)
     row_blocks, chunks = cdiv(slots, tiling.rows), cdiv(width, chunk)
     return Settings(
         slots=slots,
@@ -84,8 +85,12 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
         aged_values=inputs.age_values is not None,
         dropout=inputs.seed is not None,
         operand=OPERAND_TYPES[dtype],
-        **tiling._asdict(),
-        splits=max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize)),
+        rows=tiling.rows,
+        depth=tiling.depth,
+        warps=tiling.warps,
+        last_depth=min(tiling.depth, cdiv(6, splits)),
+        space_depth=cdiv(steps, cdiv(steps, tiling.depth)) if tiling.stream_space and slots else 0,
+        splits=splits,
         columns=columns,
         chunk=chunk,
         keys=16 if columns > 64 or (slots <= 16 and not all_slots) else 32,

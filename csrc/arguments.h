@@ -1,0 +1,121 @@
+// Reads DLPack capsules, and refuses any whose dtype, shape or layout would lead a kernel outside its memory.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <initializer_list>
+#include <string>
+
+#include "tensor.h"
+
+namespace statm {
+
+// Takes the capsules of a list in order. None stands for an absent tensor.
+class Arguments {
+ public:
+  static constexpr Index kAny = -1;
+  using Shape = std::initializer_list<Index>;
+
+  explicit Arguments(const pybind11::list& capsules) : capsules_(capsules) {}
+
+  // The floating-point tensors of a call share the dtype of the first.
+  Tensor floats(const char* name, Shape shape, bool wanted) {
+    Tensor tensor = next(name, shape);
+    if (tensor.present != wanted) fail(name, wanted ? "is missing" : "was not expected");
+    return same_floats(name, tensor);
+  }
+  Tensor optional_floats(const char* name, Shape shape) { return same_floats(name, next(name, shape)); }
+
+  Tensor output(const char* name, Shape shape, bool wanted) {
+    Tensor tensor = floats(name, shape, wanted);
+    Index dense = 1;
+    for (int axis = tensor.ndim - 1; axis >= 0; --axis) dense *= tensor.shape[axis];
+    if (dense == 0) return tensor;
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      dense /= tensor.shape[axis];
+      if (tensor.shape[axis] > 1 && tensor.stride[axis] != dense) fail(name, "must be contiguous");
+    }
+    return tensor;
+  }
+
+  Tensor optional(const char* name, Shape shape, std::initializer_list<Dtype> dtypes) {
+    Tensor tensor = next(name, shape);
+    for (Dtype dtype : dtypes)
+      if (!tensor || tensor.dtype == dtype) return tensor;
+    fail(name, "has the wrong dtype");
+  }
+
+  Dropout dropout(std::uint32_t threshold, float gain) {
+    const Tensor seed = optional("seed", {2}, {Dtype::Int64});
+    if (!seed) return {};
+    const auto* words = static_cast<const std::int64_t*>(seed.data);
+    return {true, {std::uint32_t(words[0]), std::uint32_t(words[1])}, threshold, gain};
+  }
+
+  [[noreturn]] static void fail(const char* name, const char* problem) {
+    throw pybind11::value_error(std::string(name) + " " + problem);
+  }
+
+ private:
+  // The head of DLPack's DLManagedTensor.
+  struct Packed {
+    void* data;
+    std::int32_t device_type, device_id, ndim;
+    std::uint8_t type_code, type_bits;
+    std::uint16_t lanes;
+    const Index *shape, *strides;
+    std::uint64_t byte_offset;
+  };
+
+  Tensor next(const char* name, Shape shape) {
+    if (position_ >= capsules_.size()) fail(name, "is missing");
+    PyObject* capsule = PyList_GET_ITEM(capsules_.ptr(), position_++);
+    if (capsule == Py_None) return {};
+    const auto* packed = static_cast<const Packed*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    if (!packed) throw pybind11::error_already_set();
+    constexpr int kCpu = 1, kPinned = 3;
+    if (packed->device_type != kCpu && packed->device_type != kPinned) fail(name, "is not on the CPU");
+    if (packed->ndim != int(shape.size())) fail(name, "has the wrong number of axes");
+
+    Tensor tensor{true, static_cast<char*>(packed->data) + packed->byte_offset, dtype_of(name, *packed), packed->ndim};
+    Index elements = 1;
+    for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+      const Index size = tensor.shape[axis] = packed->shape[axis], wanted = shape.begin()[axis];
+      if (wanted != kAny && size != wanted) fail(name, "has the wrong shape");
+      tensor.stride[axis] = packed->strides ? packed->strides[axis] : elements;
+      elements *= size;
+    }
+    const int last = tensor.ndim - 1;
+    if (elements && tensor.shape[last] > 1 && tensor.stride[last] != 1) fail(name, "must have a last stride of 1");
+    if (elements && !packed->data) fail(name, "has no memory");
+    return tensor;
+  }
+
+  static Dtype dtype_of(const char* name, const Packed& packed) {
+    constexpr int kInt = 0 << 8, kFloat = 2 << 8, kBFloat = 4 << 8, kBool = 6 << 8;
+    switch (packed.lanes == 1 ? packed.type_code << 8 | packed.type_bits : -1) {
+      case kFloat | 32: return Dtype::Float32;
+      case kFloat | 16: return Dtype::Float16;
+      case kBFloat | 16: return Dtype::BFloat16;
+      case kInt | 64: return Dtype::Int64;
+      case kInt | 32: return Dtype::Int32;
+      case kBool | 8: return Dtype::Bool;
+      default: fail(name, "has the wrong dtype");
+    }
+  }
+
+  Tensor same_floats(const char* name, const Tensor& tensor) {
+    if (!tensor) return tensor;
+    if (tensor.dtype > Dtype::BFloat16 || (seen_floats_ && tensor.dtype != floats_)) fail(name, "has the wrong dtype");
+    seen_floats_ = true;
+    floats_ = tensor.dtype;
+    return tensor;
+  }
+
+  const pybind11::list& capsules_;
+  std::size_t position_ = 0;
+  bool seen_floats_ = false;
+  Dtype floats_ = Dtype::Float32;
+};
+
+}  // namespace statm

@@ -1,0 +1,96 @@
+// Small float matrices in scratch memory, whose rows are padded to whole vectors.
+#pragma once
+
+#include "simd.h"
+
+namespace statm::STATM_ISA {
+
+template <class From>
+STATM_INLINE void pack_row(float* to, const From* from, Index width) {
+  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column, count)); });
+}
+
+template <class From>
+STATM_INLINE void add_row(float* to, const From* from, Index width) {
+  for_vectors(width, [&](Index column, Index count) { store(to + column, load(to + column) + load(from + column, count)); });
+}
+
+template <class To>
+STATM_INLINE void unpack_row(To* to, const float* from, Index width) {
+  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column), count); });
+}
+
+template <class T>
+STATM_INLINE void clear(T* to, Index count) {
+  if (count > 0) std::memset(to, 0, count * sizeof(T));
+}
+
+// `to` is [padded(width), padded(rows)].
+template <class From>
+void pack_transposed(float* to, const From* from, Index row_stride, Index rows, Index width) {
+  const Index pitch = padded(rows);
+  for (Index first = 0; first < rows; first += kLanes) {
+    for_vectors(width, [&](Index column, Index count) {
+      Vec tile[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) tile[i] = first + i < rows ? load(from + (first + i) * row_stride + column, count) : Vec{};
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * pitch + first, tile[i]);
+    });
+  }
+}
+
+// The left factor of a product. Its entries are broadcast one by one, so it may be read in any order.
+struct Factor {
+  const float* data;
+  Index row_stride, inner_stride;
+};
+
+// out[rows, columns] = left[rows, inner] x right[inner, columns], where `columns` is whole vectors.
+struct Product {
+  float* out;
+  Index out_pitch;
+  Factor left;
+  const float* right;
+  Index right_pitch;
+  Index rows, inner, columns;
+
+  void compute() const {
+    constexpr int kWidest = kRegisters == 32 ? 4 : 2;
+    for (Index column = 0; column < columns; column += kWidest * kLanes) strip<kWidest>(column);
+  }
+
+ private:
+  template <int kVectors>
+  void strip(Index column) const {
+    if constexpr (kVectors > 1)
+      if (column + kVectors * kLanes > columns) return strip<kVectors - 1>(column);
+    constexpr int kTallest = int(smaller(8, kRegisters * 3 / 4 / kVectors));
+    for (Index row = 0; row < rows; row += kTallest) tile<kTallest, kVectors>(row, column);
+  }
+
+  template <int kRows, int kVectors>
+  void tile(Index row, Index column) const {
+    if constexpr (kRows > 1)
+      if (row + kRows > rows) return tile<kRows - 1, kVectors>(row, column);
+    Vec sums[kRows][kVectors] = {};
+    const float *a = left.data + row * left.row_stride, *b = right + column;
+    for (Index i = 0; i < inner; ++i, a += left.inner_stride, b += right_pitch) {
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const Vec entry = splat(a[r * left.row_stride]);
+#pragma GCC unroll 4
+        for (int c = 0; c < kVectors; ++c) sums[r][c] = multiply_add(entry, load(b + c * kLanes), sums[r][c]);
+      }
+    }
+    float* const corner = out + row * out_pitch + column;
+    const Index pitch = out_pitch;
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+      for (int c = 0; c < kVectors; ++c) store(corner + r * pitch + c * kLanes, sums[r][c]);
+  }
+};
+
+}  // namespace statm::STATM_ISA

@@ -1,0 +1,166 @@
+// Corresponding-slot attention. Each row, a slot's head, has keys of its own, so the cost is in reading the ring.
+// That is done frame by frame, in the order in which it lies in memory.
+#pragma once
+
+#include "matrix.h"
+#include "parallel.h"
+#include "ring.h"
+#include "softmax.h"
+
+namespace statm::STATM_ISA {
+
+// kWidth is the head width, or 0 to read it at run time.
+template <class T, int kWidth>
+class OwnPastAttention {
+ public:
+  OwnPastAttention(const TimeSpace& a, Index most_heads, Arena& arena, bool training) : a_(a) {
+    const Index rows = a.all_slots ? 0 : padded(a.slots * most_heads);
+    offsets_ = arena.take<Index>(rows);
+    row_keys_ = arena.take<std::uint32_t>(rows);
+    query_ = arena.take(rows, pitch());
+    weights_ = arena.take(a.length, rows);
+    d_out_ = arena.take(training ? rows : 0, pitch());
+    d_query_ = arena.take(training ? rows : 0, pitch());
+    d_weights_ = arena.take(training ? a.length : 0, rows);
+  }
+
+  // `out` is [slots, heads, padded width], for `heads` heads from `first_head` on.
+  void forward(const Branch<T>& branch, Index first_head, Index heads, float* out) {
+    prepare(branch, first_head, heads).forward();
+    weighted_sums(out, weights_, branch.values, branch.age_values);
+  }
+
+  void backward(const Branch<T>& branch, Index first_head, Index heads, const BranchGrads<T>& grads) {
+    const Softmax softmax = prepare(branch, first_head, heads);
+    pack(d_out_, grads.out);
+    products(d_weights_, d_out_, branch.values, branch.age_values);
+    softmax.backward(d_weights_);
+    weighted_sums(d_query_, d_weights_, branch.keys, branch.age_keys);
+    locate(grads.query);
+    for (Index row = 0; row < rows_; ++row) unpack_row(grads.query.data + offsets_[row], d_query_ + row * pitch(), width());
+    spread(grads.keys, d_weights_, query_);
+    spread(grads.values, weights_, d_out_);
+  }
+
+ private:
+  // Frames read side by side. Several streams keep more reads from memory in flight than one.
+  static constexpr int kStreams = 4;
+
+  Index width() const { return kWidth ? kWidth : a_.width; }
+  Index pitch() const { return padded(width()); }
+
+  Softmax prepare(const Branch<T>& branch, Index first_head, Index heads) {
+    ring_ = branch.ring, first_head_ = first_head, heads_ = heads, rows_ = a_.slots * heads;
+    for (Index row = 0; a_.dropout.active && row < padded(rows_); ++row) {
+      const Index slot = row / heads, head = first_head + row % heads;
+      row_keys_[row] = dropout_row_key(a_.dropout, (branch.sample * a_.slots + slot) * a_.heads + head);
+    }
+    pack(query_, branch.query);
+    products(weights_, query_, branch.keys, branch.age_keys);
+    return {weights_, ring_.filled, padded(rows_), a_.scale, a_.dropout, row_keys_, nullptr, kTime};
+  }
+
+  // Finds each row within a frame of `view`. Padding rows repeat the last one.
+  template <class AnyView>
+  void locate(const AnyView& view) {
+    Index row = 0;
+    for (Index slot = 0; slot < a_.slots; ++slot)
+      for (Index head = first_head_; head < first_head_ + heads_; ++head)
+        offsets_[row++] = slot * view.slot_stride + head * view.head_stride;
+    for (; row < padded(rows_); ++row) offsets_[row] = offsets_[rows_ - 1];
+  }
+
+  void pack(float* to, const View<const T>& frame) {
+    locate(frame);
+    for (Index row = 0; row < padded(rows_); ++row) pack_row(to + row * pitch(), frame.data + offsets_[row], width());
+  }
+
+  // Calls `read(position, frames, first)` for the ring and then its age table, a few frames at a time. Both attention
+  // products are linear in the entries, so the table is only a second pass.
+  template <class Read>
+  STATM_INLINE void read_frames(const View<const T>& ring, const View<const T>& table, Read read) {
+    for (const View<const T>* view : {&ring, &table}) {
+      if (!view->data) continue;
+      locate(*view);
+      const auto some = [&](Index position, auto count) {
+        const T* frames[count];
+        for (int i = 0; i < count; ++i) frames[i] = view->row(view == &ring ? position + i : ring_.age(position + i), 0, 0);
+        read(position, count, frames, view == &ring);
+      };
+      Index position = 0;
+      for (; position + kStreams <= ring_.filled; position += kStreams) some(position, std::integral_constant<int, kStreams>{});
+      for (; position + 2 <= ring_.filled; position += 2) some(position, std::integral_constant<int, 2>{});
+      for (; position < ring_.filled; ++position) some(position, std::integral_constant<int, 1>{});
+    }
+  }
+
+  // out[position, row] = rows[row] . entry[position, row]
+  void products(float* out, const float* rows, const View<const T>& ring, const View<const T>& table) {
+    const Index columns = padded(rows_), width = this->width(), pitch = this->pitch();
+    read_frames(ring, table, [&](Index position, int count, const T* const* frames, bool is_ring) {
+      for (Index first = 0; first < columns; first += kLanes) {
+        const Index* offsets = offsets_ + first;
+        const float* left = rows + first * pitch;
+        for (int i = 0; i < count; ++i) {
+          const T* frame = frames[i];
+          const Vec sums = sum_each([&](int row) __attribute__((always_inline)) {
+            Vec sum{};
+            for_vectors(width, [&](Index column, Index lanes) {
+              sum = multiply_add(load(left + row * pitch + column), load(frame + offsets[row] + column, lanes), sum);
+            });
+            return sum;
+          });
+          float* const to = out + (position + i) * columns + first;
+          store(to, is_ring ? sums : sums + load(to));
+        }
+      }
+    });
+  }
+
+  // out[row] = the sum over positions of factors[position, row] * entry[position, row]
+  void weighted_sums(float* out, const float* factors, const View<const T>& ring, const View<const T>& table) {
+    const Index rows = rows_, columns = padded(rows), width = this->width(), pitch = this->pitch();
+    const Index* const offsets = offsets_;
+    clear(out, rows * pitch);
+    read_frames(ring, table, [&](Index position, auto count, const T* const* frames, bool) {
+      for (Index row = 0; row < rows; ++row) {
+        Vec factor[count];
+        const T* entry[count];
+        for (int i = 0; i < count; ++i) {
+          factor[i] = splat(factors[(position + i) * columns + row]);
+          entry[i] = frames[i] + offsets[row];
+        }
+        for_vectors(width, [&](Index column, Index lanes) {
+          Vec sum = load(out + row * pitch + column);
+          for (int i = 0; i < count; ++i) sum = multiply_add(factor[i], load(entry[i] + column, lanes), sum);
+          store(out + row * pitch + column, sum);
+        });
+      }
+    });
+  }
+
+  // out[position, row] = factors[position, row] * rows[row], and zeros where no frame was written.
+  void spread(const View<T>& out, const float* factors, const float* rows) {
+    const Index count = rows_, width = this->width(), pitch = this->pitch(), filled = ring_.filled;
+    const Index* const offsets = offsets_;
+    for (Index position = 0; position < ring_.length; ++position, factors += padded(count)) {
+      T* const frame = out.row(position, 0, 0);
+      for (Index row = 0; row < count; ++row) {
+        T* const to = frame + offsets[row];
+        const float factor = position < filled ? factors[row] : 0;
+        for_vectors(width, [&](Index column, Index lanes) {
+          store(to + column, position < filled ? load(rows + row * pitch + column) * factor : Vec{}, lanes);
+        });
+      }
+    }
+  }
+
+  const TimeSpace& a_;
+  Ring ring_{};
+  Index first_head_ = 0, heads_ = 0, rows_ = 0;
+  Index* offsets_;
+  std::uint32_t* row_keys_;
+  float *query_, *weights_, *d_out_, *d_query_, *d_weights_;
+};
+
+}  // namespace statm::STATM_ISA

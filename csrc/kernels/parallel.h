@@ -1,0 +1,82 @@
+// Threads, and the scratch memory that each works in.
+#pragma once
+
+#include <new>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "simd.h"
+
+namespace statm::STATM_ISA {
+
+// Hands out aligned pieces of a block. With no block, it only adds up how large one must be.
+class Arena {
+ public:
+  static constexpr Index kAlignment = 64;
+
+  explicit Arena(char* block = nullptr) : block_(block) {}
+  Index used() const { return used_; }
+
+  template <class T = float>
+  T* take(Index rows, Index columns = 1) {
+    Index bytes;
+    if (__builtin_mul_overflow(rows, columns * Index(sizeof(T)), &bytes) || bytes > Index(1) << 48) throw std::bad_alloc();
+    T* piece = block_ ? reinterpret_cast<T*>(block_ + used_) : nullptr;
+    used_ += divide_up(bytes, kAlignment) * kAlignment;
+    return piece;
+  }
+
+ private:
+  char* block_;
+  Index used_ = 0;
+};
+
+// Waking a thread costs about as much as this many multiply-adds.
+constexpr double kWorkPerThread = 24'000;
+
+inline int threads_for(double work, int threads) {
+  return work >= threads * kWorkPerThread ? threads : int(larger(1, Index(work / kWorkPerThread)));
+}
+
+// Calls `run(worker, task)` for each task. Each thread has a worker of its own, from `make_worker(arena)`.
+template <class MakeWorker, class Run>
+void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
+  if (tasks == 0) return;
+  threads = int(smaller(threads, tasks));
+  Arena sizing;
+  make_worker(sizing);
+  // Allocated out here, where running out of memory can still be an exception.
+  char* memory = static_cast<char*>(::operator new(sizing.used() * threads + Arena::kAlignment));
+  char* aligned = memory + (-reinterpret_cast<std::uintptr_t>(memory) & (Arena::kAlignment - 1));
+  const auto share = [&](Index thread, Index team) {
+    Arena arena(aligned + thread * sizing.used());
+    auto worker = make_worker(arena);
+    for (Index task = tasks * thread / team; task < tasks * (thread + 1) / team; ++task) run(worker, task);
+  };
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    share(omp_get_thread_num(), omp_get_num_threads());
+  } else
+#endif
+    share(0, 1);
+  ::operator delete(memory);
+}
+
+// A large new tensor has no pages yet, and faulting them in 4 KB at a time costs more than computing what goes there.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  std::uintptr_t bytes = output.dtype == Dtype::Float32 ? 4 : 2;
+  for (int axis = 0; axis < output.ndim; ++axis) bytes *= output.shape[axis];
+  const auto start = reinterpret_cast<std::uintptr_t>(output.data), first = (start + kPage - 1) & -kPage;
+  if (bytes >= 2 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace statm::STATM_ISA

@@ -1,0 +1,75 @@
+// Softmax with dropout, and its gradient, on [keys, queries] matrices. A lane is a query, so no lanes need summing.
+#pragma once
+
+#include "simd.h"
+
+namespace statm::STATM_ISA {
+
+// The hash of `statm_kernels/ops/dropout.py`, on a number or a vector of them.
+template <class T>
+STATM_INLINE T mix(T x) {
+  x = (x ^ x >> 16) * 0x21F0AAADu;
+  x = (x ^ x >> 15) * 0x735A2D97u;
+  return x ^ x >> 15;
+}
+
+STATM_INLINE std::uint32_t dropout_row_key(const Dropout& dropout, Index row) {
+  return mix(mix(std::uint32_t(row) ^ dropout.seed[0]) + dropout.seed[1]);
+}
+
+struct Softmax {
+  float* weights;  // products of queries and keys, until `forward` or `backward` has run
+  Index keys, queries;  // the queries are padded
+  float scale;
+  const Dropout& dropout;
+  const std::uint32_t* row_keys;  // for dropout: of each query
+  const Index* key_numbers;  // for dropout: of each key, if that is not its row
+  int branch;
+
+  void forward() const {
+    for (Index query = 0; query < queries; query += kLanes) {
+      const Vec inverse_total = exponentiate(query);
+      for (Index key = 0, at = query; key < keys; ++key, at += queries)
+        store(weights + at, load(weights + at) * inverse_total * kept_share(key, query));
+    }
+  }
+
+  // Also turns `grads` from the gradient of the weights into that of the products.
+  void backward(float* grads) const {
+    for (Index query = 0; query < queries; query += kLanes) {
+      const Vec inverse_total = exponentiate(query);
+      Vec mean{};
+      for (Index key = 0, at = query; key < keys; ++key, at += queries) {
+        const Vec weight = load(weights + at) * inverse_total;
+        store(weights + at, weight);
+        mean = multiply_add(weight * kept_share(key, query), load(grads + at), mean);
+      }
+      for (Index key = 0, at = query; key < keys; ++key, at += queries) {
+        const Vec weight = load(weights + at), share = kept_share(key, query);
+        store(grads + at, weight * (load(grads + at) * share - mean) * scale);
+        store(weights + at, weight * share);
+      }
+    }
+  }
+
+ private:
+  STATM_INLINE Vec exponentiate(Index query) const {
+    const float to_base_2 = scale * 1.44269504f;
+    Vec top = splat(-__builtin_inff()), total{};
+    for (Index key = 0, at = query; key < keys; ++key, at += queries) top = maximum(top, load(weights + at) * to_base_2);
+    for (Index key = 0, at = query; key < keys; ++key, at += queries) {
+      const Vec weight = exp2_negative(load(weights + at) * to_base_2 - top);
+      store(weights + at, weight);
+      total += weight;
+    }
+    return 1.f / total;
+  }
+
+  STATM_INLINE Vec kept_share(Index key, Index query) const {
+    if (!dropout.active) return splat(1);
+    const auto column = std::uint32_t(2 * (key_numbers ? key_numbers[key] : key) + branch);
+    return mix(read<Bits>(row_keys + query, kLanes) ^ mix(column)) >> 8 >= dropout.threshold ? splat(dropout.gain) : Vec{};
+  }
+};
+
+}  // namespace statm::STATM_ISA

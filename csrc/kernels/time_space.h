@@ -1,0 +1,117 @@
+// Time-space attention, forward and backward. A task is some heads of one sample, and no two tasks share an output.
+#pragma once
+
+#include "own_past_attention.h"
+#include "shared_attention.h"
+
+namespace statm::STATM_ISA {
+
+template <class T, int kWidth>
+class TimeSpaceWorker {
+ public:
+  TimeSpaceWorker(const TimeSpace& a, Index most_heads, Arena& arena, bool training)
+      : a_(a), pitch_(padded(a.width)), shared_(a, arena, training), own_past_(a, most_heads, arena, training) {
+    time_ = arena.take(training ? 0 : a.slots * most_heads, pitch_);
+    one_head_ = arena.take(training ? 0 : a.slots, pitch_);
+  }
+
+  void forward(Index sample, Index first_head, Index heads, const TimeSpaceOutputs& outputs) {
+    const Branch<T> time = Branch<T>::time(a_, sample), space = Branch<T>::space(a_, sample);
+    const View<T> out(outputs.out, sample), out_space(outputs.out_space, sample);
+    const Index width = kWidth ? kWidth : a_.width;
+    if (a_.q_time && !a_.all_slots) own_past_.forward(time, first_head, heads, time_);
+    for (Index i = 0, head = first_head; i < heads; ++i, ++head) {
+      if (a_.q_time && a_.all_slots) shared_.forward(time, head, time_ + i * pitch_, heads * pitch_);
+      if (a_.q) shared_.forward(space, head, one_head_, pitch_);
+      for (Index slot = 0; slot < a_.slots; ++slot) {
+        float *time_row = time_ + (slot * heads + i) * pitch_, *space_row = one_head_ + slot * pitch_;
+        if (outputs.out_space) unpack_row(out_space.row(0, slot, head), space_row, width);
+        else if (a_.q_time && a_.q) add_row(time_row, space_row, width);
+        unpack_row(out.row(0, slot, head), a_.q_time ? time_row : space_row, width);
+      }
+    }
+  }
+
+  void backward(Index b, Index first_head, Index heads, const TimeSpaceGrads& d) {
+    const Branch<T> time = Branch<T>::time(a_, b), space = Branch<T>::space(a_, b);
+    const BranchGrads<T> d_time{{d.time, b}, {d.q_time, b}, {d.keys, b}, {d.values, b}};
+    const BranchGrads<T> d_space{{d.space, b}, {d.q, b}, {d.k, b}, {d.v, b}};
+    if (a_.q_time && !a_.all_slots) own_past_.backward(time, first_head, heads, d_time);
+    for (Index head = first_head; head < first_head + heads; ++head) {
+      if (a_.q_time && a_.all_slots) shared_.backward(time, head, d_time);
+      if (a_.q) shared_.backward(space, head, d_space);
+    }
+  }
+
+ private:
+  const TimeSpace& a_;
+  const Index pitch_;
+  SharedAttention<T> shared_;
+  OwnPastAttention<T, kWidth> own_past_;
+  float *time_, *one_head_;
+};
+
+// Calls `run` with a null pointer to the worker's type. Common widths get unrolled rows.
+template <class Run>
+void with_worker_type(const TimeSpace& a, Run run) {
+  with_dtype(a.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (kLanes > 4) {
+      if (a.width == 32) return run(static_cast<TimeSpaceWorker<T, 32>*>(nullptr));
+      if (a.width == 64) return run(static_cast<TimeSpaceWorker<T, 64>*>(nullptr));
+    }
+    run(static_cast<TimeSpaceWorker<T, 0>*>(nullptr));
+  });
+}
+
+// Calls `run(worker, sample, first head, heads)`. Heads are split only as far as the threads need: together, they
+// are one contiguous read.
+template <class Run>
+void for_each_task(const TimeSpace& a, bool training, Run run) {
+  if (a.batch == 0 || a.slots == 0 || a.heads == 0 || a.width == 0) return;
+  const double keys = double(a.length) * (a.all_slots ? a.slots : 1) + (a.q ? a.slots : 0);
+  const int threads = threads_for(keys * a.batch * a.slots * a.heads * a.width * (training ? 5 : 2), a.threads);
+  const bool balanced = a.batch % threads == 0 || a.batch >= 8 * threads;
+  const Index most_heads = balanced ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
+  const Index groups = divide_up(a.heads, most_heads);
+  with_worker_type(a, [&](auto* type) {
+    using Worker = std::remove_pointer_t<decltype(type)>;
+    const auto make_worker = [&](Arena& arena) { return Worker(a, most_heads, arena, training); };
+    parallel_for(a.batch * groups, threads, make_worker, [&](Worker& worker, Index task) {
+      const Index first_head = task % groups * most_heads;
+      run(worker, task / groups, first_head, smaller(most_heads, a.heads - first_head));
+    });
+  });
+}
+
+// An age table's gradient is the ring's, summed over samples and slots by age.
+template <class T>
+void sum_by_age(const TimeSpace& a, const Tensor& d_ring, const Tensor& d_table) {
+  if (!d_table) return;
+  const Index width = a.heads * a.width;
+  const int threads = threads_for(double(a.batch) * a.length * a.slots * width, a.threads);
+  parallel_for(a.length, threads, [&](Arena& arena) { return arena.take(padded(width)); }, [&](float* sum, Index age) {
+    clear(sum, padded(width));
+    for (Index sample = 0; sample < a.batch; ++sample) {
+      const Index position = Ring::of(a, sample).age(age);
+      for (Index slot = 0; slot < a.slots; ++slot) add_row(sum, View<const T>(d_ring, sample).row(position, slot, 0), width);
+    }
+    unpack_row(static_cast<T*>(d_table.data) + age * width, sum, width);
+  });
+}
+
+inline void time_space_forward(const TimeSpace& a, const TimeSpaceOutputs& outputs) {
+  for (const Tensor* output : {&outputs.out, &outputs.out_space}) prefer_huge_pages(*output);
+  for_each_task(a, false, [&](auto& worker, auto... task) { worker.forward(task..., outputs); });
+}
+
+inline void time_space_backward(const TimeSpace& a, const TimeSpaceGrads& d) {
+  for (const Tensor* output : {&d.q_time, &d.keys, &d.values, &d.q, &d.k, &d.v}) prefer_huge_pages(*output);
+  for_each_task(a, true, [&](auto& worker, auto... task) { worker.backward(task..., d); });
+  with_dtype(a.dtype, [&](auto element) {
+    sum_by_age<decltype(element)>(a, d.keys, d.age_keys);
+    sum_by_age<decltype(element)>(a, d.values, d.age_values);
+  });
+}
+
+}  // namespace statm::STATM_ISA
