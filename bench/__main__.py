@@ -26,7 +26,14 @@ def main() -> int:
     for name in arguments.suites or SUITES:
         path = arguments.out / f"{name}.jsonl"
         try:
-            rows = harness.run(name, arguments.device, arguments.size, path, compiled=not arguments.no_compile, seconds=arguments.seconds)
+            rows = harness.run(
+                name,
+                arguments.device,
+                arguments.size,
+                path,
+                compiled=not arguments.no_compile,
+                seconds=arguments.seconds,
+            )
         except (ValueError, OSError) as error:
             parser.error(str(error))
         print(report.write(rows, SUITES[name].groups, path))

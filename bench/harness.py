@@ -28,7 +28,9 @@ def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def run(name: str, device: torch.device, size: Size, path: Path, *, compiled: bool = True, seconds: float = float("inf")) -> list[Row]:
+def run(
+    name: str, device: torch.device, size: Size, path: Path, *, compiled: bool = True, seconds: float = float("inf")
+) -> list[Row]:
     """Measure the cases that `path` lacks, starting none after `seconds`. A case that fails gets a row with its error."""
     deadline, machine = time.time() + seconds, environment(device)
     rows = [row for row in read_rows(path) if "error" not in row]
@@ -54,7 +56,9 @@ def _results(name: str, cases: list[Case], device: torch.device, compiled: bool,
     count = 1
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        count = max(1, min(len(cases), (os.cpu_count() or 1) - 1, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_WORKER))
+        count = max(
+            1, min(len(cases), (os.cpu_count() or 1) - 1, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_WORKER)
+        )
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, context, _configure)) for _ in range(count)]
@@ -96,9 +100,14 @@ def _measure(name: str, case: Case, device: torch.device, compiled: bool, timed:
             call()
         torch.get_device_module(device).synchronize(device)
         return {}
-    row: Row = {key: value for key, value in vars(contest).items() if key != "calls"} | {"microseconds": {}, "spread": {}}
+    row: Row = {key: value for key, value in vars(contest).items() if key != "calls"} | {
+        "microseconds": {},
+        "spread": {},
+    }
     for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
-        timings = time_interleaved(contest.calls, device, graphs=mode == "graph", seconds=0.02 if device.type == "cuda" else 0.08)
+        timings = time_interleaved(
+            contest.calls, device, graphs=mode == "graph", seconds=0.02 if device.type == "cuda" else 0.08
+        )
         row["microseconds"][mode] = {who: round(timing.seconds * 1e6, 2) for who, timing in timings.items()}
         row["spread"][mode] = round(timings["ours"].spread, 3)
     return row

@@ -12,7 +12,9 @@ from bench.harness import Row
 
 def best_rival(row: Row, mode: str) -> tuple[str, float]:
     times = row["microseconds"][mode]
-    return min(((who, times[who]) for who in times if who not in ("ours", *row["not_rivals"])), key=lambda pair: pair[1])
+    return min(
+        ((who, times[who]) for who in times if who not in ("ours", *row["not_rivals"])), key=lambda pair: pair[1]
+    )
 
 
 def speedup(row: Row, mode: str) -> float:
@@ -32,7 +34,9 @@ def _grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
     found = defaultdict(list)
     for row in rows:
         parts = ((key, row["case"][key]) for key in groups)
-        words = [(f"with {key}" if value else f"no {key}") if isinstance(value, bool) else str(value) for key, value in parts]
+        words = [
+            (f"with {key}" if value else f"no {key}") if isinstance(value, bool) else str(value) for key, value in parts
+        ]
         found[", ".join(words)].append(row)
     return dict(sorted(found.items()))
 
@@ -46,9 +50,13 @@ def summary(rows: list[Row], groups: Sequence[str]) -> str:
     lines = []
     for label, members in [*_grouped(rows, groups).items(), ("all", rows)]:
         ratios = [[speedup(row, mode) for row in members] for mode in modes]
-        shares = [copy_share(row) for row in members if row["cache_bytes"] and row["resident_bytes"] > row["cache_bytes"]]
+        shares = [
+            copy_share(row) for row in members if row["cache_bytes"] and row["resident_bytes"] > row["cache_bytes"]
+        ]
         beyond = f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
-        lines.append([label, len(members), *(f"{geometric_mean(each):.2f}x ({min(each):.2f}x)" for each in ratios), beyond])
+        lines.append(
+            [label, len(members), *(f"{geometric_mean(each):.2f}x ({min(each):.2f}x)" for each in ratios), beyond]
+        )
     return _table(["Work", "Cases", *(f"Speed-up, {mode}" for mode in modes), "Of copy bandwidth, beyond L2"], lines)
 
 

@@ -74,7 +74,9 @@ def main() -> None:
     arguments = parser.parse_args()
     kinds = [
         Workload(2, slots, 2, 4, width, dtype, backward=backward)
-        for backward, dtype, width, slots in product((False, True), ("bfloat16", "float32"), arguments.widths, arguments.slots)
+        for backward, dtype, width, slots in product(
+            (False, True), ("bfloat16", "float32"), arguments.widths, arguments.slots
+        )
     ]
     target = driver.active.get_current_target()
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
@@ -85,7 +87,15 @@ def main() -> None:
         times = [_time(shape) for shape in shapes]
         scores = {tiling: geometric_mean(each[tiling] / min(each.values()) for each in times) for tiling in times[0]}
         best = min(scores, key=scores.__getitem__)
-        print(kind.dtype, f"N={kind.slots} E={kind.width}", "backward" if kind.backward else "forward", best, f"{scores[best]:.2f}", *(f"{each[best]:.1f}" for each in times), flush=True)
+        print(
+            kind.dtype,
+            f"N={kind.slots} E={kind.width}",
+            "backward" if kind.backward else "forward",
+            best,
+            f"{scores[best]:.2f}",
+            *(f"{each[best]:.1f}" for each in times),
+            flush=True,
+        )
         if arguments.out:
             with arguments.out.open("a") as file:
                 for shape, each in zip(shapes, times, strict=True):

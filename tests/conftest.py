@@ -26,7 +26,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=backends.BACKENDS)
+_TRITON = pytest.param("triton", marks=[pytest.mark.triton, *([pytest.mark.gpu] if torch.cuda.is_available() else [])])
+
+
+@pytest.fixture(params=["reference", "cpp", _TRITON])
 def backend(request):
     """Runs the test on each backend."""
     with use_backend(request.param):

@@ -22,7 +22,11 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         calls = [(SHAPES[shape], dtypes[i % len(dtypes)], i % 4 > 1) for i, shape in enumerate(_SHORT)]
     else:
         calls = list(product(SHAPES, dtypes, (False, True)))
-    return [asdict(Workload(*shape, dtype, separate, backward)) for shape, dtype, separate in calls for backward in (False, True)]
+    return [
+        asdict(Workload(*shape, dtype, separate, backward))
+        for shape, dtype, separate in calls
+        for backward in (False, True)
+    ]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:

@@ -109,4 +109,6 @@ def _speed(workload: Workload, device: torch.device, compiled: bool) -> Speed:
     timings = time_interleaved(workload.calls(device, compiled), device, seconds=0.1)
     ours = timings.pop("ours").seconds
     rival, (seconds, _) = min(timings.items(), key=lambda item: item[1].seconds)
-    return Speed("forward and backward" if workload.backward else "forward", ours * 1e6, rival, seconds * 1e6, seconds / ours)
+    return Speed(
+        "forward and backward" if workload.backward else "forward", ours * 1e6, rival, seconds * 1e6, seconds / ours
+    )

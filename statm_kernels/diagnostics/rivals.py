@@ -93,12 +93,20 @@ class Workload:
             return out if separate else (out,)
 
         def bound(rival: Callable) -> Call:
-            return with_backward(lambda: rival(*arranged, separate), arranged) if self.backward else lambda: rival(*arranged, separate)
+            return (
+                with_backward(lambda: rival(*arranged, separate), arranged)
+                if self.backward
+                else lambda: rival(*arranged, separate)
+            )
 
         rivals: dict[str, Callable] = {rival.__name__: rival for rival in EAGER}
         if compiled:
-            rivals |= {f"compiled {rival.__name__}": torch.compile(rival, fullgraph=True, dynamic=False) for rival in COMPILED}
-        return {"ours": with_backward(ours, inputs) if self.backward else ours} | {name: bound(rival) for name, rival in rivals.items()}
+            rivals |= {
+                f"compiled {rival.__name__}": torch.compile(rival, fullgraph=True, dynamic=False) for rival in COMPILED
+            }
+        return {"ours": with_backward(ours, inputs) if self.backward else ours} | {
+            name: bound(rival) for name, rival in rivals.items()
+        }
 
     @property
     def ring_bytes(self) -> int:

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs
+# ruff: noqa: ANN
 """Device functions that kernels share.
 
 A view is `(pointer, frame stride, slot stride)`, one head of one sample. Indices broadcast against each other, so the

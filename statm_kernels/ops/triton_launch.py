@@ -104,7 +104,9 @@ class Launch:
     ) -> None:
         self._kernel, self._programs, self._pointers, self._settings = kernel, programs, tuple(pointers), settings
         self._strides, self._scalars = tuple(strides), tuple(scalars)
-        self._alignment = math.gcd(_VECTOR_BYTES // pointers[0].itemsize, settings.width, *(s for row in strides for s in row))
+        self._alignment = math.gcd(
+            _VECTOR_BYTES // pointers[0].itemsize, settings.width, *(s for row in strides for s in row)
+        )
         self._follows_tf32 = pointers[0] == torch.float32
         self._ready: dict[tuple[int, bool], tuple] = {}
 
@@ -127,7 +129,10 @@ class Launch:
 
     def _align(self, addresses: list[int]) -> int:
         pairs = zip(addresses, self._pointers, strict=True)
-        return math.gcd(_VECTOR_BYTES, *(at // dtype.itemsize for at, dtype in pairs if dtype.is_floating_point and at % _VECTOR_BYTES))
+        return math.gcd(
+            _VECTOR_BYTES,
+            *(at // dtype.itemsize for at, dtype in pairs if dtype.is_floating_point and at % _VECTOR_BYTES),
+        )
 
     def _load(self, alignment: int, tf32: bool) -> tuple:
         card, variant = torch.cuda.current_device(), self.variant(tf32, alignment)

@@ -32,7 +32,7 @@ class Case:
     def arguments(self, device):
         """Keywords for the op. Positions of the ring that were never written hold NaN."""
         frame = (self.batch, self.slots, self.heads, self.width)
-        shapes = {name: frame for name in self.branches}
+        shapes = dict.fromkeys(self.branches, frame)
         if "keys" in shapes:
             shapes |= dict.fromkeys(("keys", "values"), (self.batch, self.length, *frame[1:]))
             shapes |= dict.fromkeys(self.ages, (self.length, *frame[2:]))

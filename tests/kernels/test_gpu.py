@@ -7,7 +7,15 @@ import pytest
 import torch
 
 from statm_kernels import STATM, time_space_attention
-from tests.kernels.cases import Case, assert_agree, assert_matches_float64, differentiable, error, evaluate, evaluate_exactly
+from tests.kernels.cases import (
+    Case,
+    assert_agree,
+    assert_matches_float64,
+    differentiable,
+    error,
+    evaluate,
+    evaluate_exactly,
+)
 
 pytestmark = pytest.mark.gpu
 

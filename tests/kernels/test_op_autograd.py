@@ -59,7 +59,9 @@ def test_gradient_of_one_input_alone(backend, device, name):
 
 def test_saved_tensors_may_come_back_in_another_layout(backend, device):
     arguments = Case(layout="packed").arguments(device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone(memory_format=torch.contiguous_format), lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.clone(memory_format=torch.contiguous_format), lambda x: x
+    ):
         got = evaluate(arguments)
     assert_agree(got, evaluate(arguments), 1e-6)
 
@@ -143,7 +145,9 @@ def test_full_graph_compilation(backend, device, dynamic):
     compiler = "aot_eager" if backend == "reference" else "inductor"
     compiled = torch.compile(time_space_attention, fullgraph=True, dynamic=dynamic, backend=compiler)
     for index, (batch, length) in enumerate([(2, 5), (3, 6)] if dynamic else [(2, 5)]):
-        case = Case(batch, length, 7, 4, 8, counts=(3, 9, 1)[:batch], masked=True, ages=("age_values",), separate=dynamic)
+        case = Case(
+            batch, length, 7, 4, 8, counts=(3, 9, 1)[:batch], masked=True, ages=("age_values",), separate=dynamic
+        )
         arguments = case.arguments(device)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_agree(evaluate(arguments, compiled), evaluate(arguments), 1e-6)

@@ -93,7 +93,9 @@ def test_every_keyword_at_once(backend, device, temporal, dtype):
     assert_matches_float64(replace(EVERYTHING, temporal=temporal, dtype=dtype, separate=temporal == "as"), device)
 
 
-@pytest.mark.parametrize(("slots", "width"), [(1, 16), (7, 18), (11, 48), (15, 242), (17, 1), (24, 64), (33, 100), (64, 256)])
+@pytest.mark.parametrize(
+    ("slots", "width"), [(1, 16), (7, 18), (11, 48), (15, 242), (17, 1), (24, 64), (33, 100), (64, 256)]
+)
 @both_temporals
 def test_sizes(backend, device, slots, width, temporal):
     assert_matches_float64(Case(batch=1, length=3, slots=slots, heads=1, width=width, temporal=temporal), device)

@@ -76,11 +76,11 @@ def time_space_attention(
     Returns:
         [B, N, H, E], or two of them. A branch with nothing to attend to gives zeros.
     """
-    if isinstance(count, int) and keys is not None:
+    lead = q if q_time is None else q_time
+    if isinstance(count, int) and lead is not None:
         if count < 0:
             raise ValueError(f"count must not be negative, got {count}")
-        count = torch.full(keys.shape[:1], count, device=keys.device)
-    lead = q if q_time is None else q_time
+        count = torch.full(lead.shape[:1], count, device=lead.device)
     seed = draw_seed(lead.device) if dropout_p > 0 and lead is not None else None
     outputs = OP(
         (q_time, keys, values, q, k, v, age_keys, age_values, count, slot_mask, seed),

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs
+# ruff: noqa: ANN
 """The backward kernels.
 
 The branches have no gradient in common, so one launch holds programs of two kinds, for time and for space. Each cell
@@ -67,7 +68,11 @@ def _space_backward(context, chunk, q, k, v, q_strides, k_strides, v_strides, d_
     k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
     query = strided_view(q, q_strides, sample, head)
     operands = query, (k_view, k_view), (v_view, v_view), dense_view(d_out, sample, head, 1, s)
-    grads = dense_view(d_q, sample, head, 1, s), dense_view(d_k, sample, head, 1, s), dense_view(d_v, sample, head, 1, s)
+    grads = (
+        dense_view(d_q, sample, head, 1, s),
+        dense_view(d_k, sample, head, 1, s),
+        dense_view(d_v, sample, head, 1, s),
+    )
     _shared_backward(context, chunk, operands, grads, (1, 0, 1), None, False, s)
 
 

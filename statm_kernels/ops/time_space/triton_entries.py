@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs
+# ruff: noqa: ANN
 """How the forward and backward kernels find and read keys and values.
 
 A source is `(view, view of its age table)`. A ring is `(positions filled, newest position, length)`. A context is

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs
+# ruff: noqa: ANN
 """The forward kernel. A program computes both branches for a few slots of one head of one sample."""
 
 import triton
@@ -71,7 +72,9 @@ def forward_kernel(
 
 
 @triton.jit
-def _attend_streamed(context, query, first_slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
+def _attend_streamed(
+    context, query, first_slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr
+):
     """Each slot reads its keys for itself, one per frame of `ring`, with no matrix product and no shared memory."""
     indices = stream_indices(first_slot, s)
     _, slot, column = indices

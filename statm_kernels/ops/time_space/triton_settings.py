@@ -52,20 +52,32 @@ class Settings:
     precision: str = FULL_PRECISION
 
 
-def choose_tiling(slots: int, width: int, dtype: torch.dtype, all_slots: bool, backward: bool) -> Tiling:
+def choose_tiling(slots: int, width: int, dtype: torch.dtype, streams: bool, backward: bool) -> Tiling:
+    """`streams` says that the call has corresponding-slot attention."""
+    # Rows that one warp covers with a 16-byte load from each thread.
+    rows_per_warp = 512 / (_padded(width) * dtype.itemsize)
+    chunk = 32 if slots > 32 or (slots > 16 and dtype == torch.float32) else 64
     if backward:
-        return Tiling(rows=4, depth=2, warps=8 if slots > 32 else 4, chunk=32)
-    if all_slots:
-        return Tiling(rows=16, depth=1, warps=4)
-    return Tiling(rows=1, depth=8, warps=1, stream_space=True)
+        warps = 8 if slots > 32 else 4 if width > 64 or (width > 32 and dtype == torch.float32) else 2
+        return Tiling(max(1, int(warps * rows_per_warp) // (4 if rows_per_warp > 2 else 2)), 4, warps, chunk=chunk)
+    if not streams:
+        return Tiling(16, 1, 8 if width > 128 else 4, chunk=32 if width > 64 else 64)
+    if slots > 32 or (slots > 16 and dtype != torch.float32):
+        return Tiling(8, 4, 8 if width > 128 else 4, chunk=32 if width > 64 else 64)
+    return Tiling(max(1, int(rows_per_warp) // 8), 4 if rows_per_warp > 4 or width > 128 else 8, 1, stream_space=True)
+
+
+def _padded(size: int) -> int:
+    """To what a matrix product takes."""
+    return max(16, next_power_of_2(size))
 
 
 def settings_for(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
     _, slots, heads, width = inputs.query.shape
     dtype, time, space = inputs.query.dtype, inputs.q_time is not None, inputs.q is not None
     all_slots = time and options.temporal == "as"
-    tiling = choose_tiling(slots, width, dtype, all_slots or not time, backward)
-    columns, all_rows = max(16, next_power_of_2(width)), max(16, next_power_of_2(slots))
+    tiling = choose_tiling(slots, width, dtype, time and not all_slots, backward)
+    columns, all_rows = _padded(width), _padded(slots)
     chunk = min(columns, tiling.chunk)
     splits = max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize))
     steps = cdiv(slots, splits)

@@ -1,0 +1,53 @@
+"""The GPU tests, then a short form of each benchmark. With no GPU the tests skip and the benchmarks run at toy size."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from bench.suites import SUITES
+from statm_kernels.diagnostics import environment
+
+ROOT = Path(__file__).parent.parent
+TOTAL_SECONDS, TEST_SECONDS = 460, 200
+
+
+def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
+    """Each stage is a process of its own, so that a crash or a hang costs only that stage."""
+    log = out / f"{name}.log"
+    print(f"== {name}", flush=True)
+    with log.open("w") as file:
+        # `timeout` signals the whole process group, workers included.
+        command = ["timeout", "--kill-after=3", f"{max(seconds, 1):.0f}", sys.executable, "-m", *arguments]
+        status = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT, cwd=ROOT).returncode
+    print(*log.read_text().splitlines()[-12:], sep="\n", flush=True)
+    return status == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="results go to a new folder in this one")
+    deadline = time.time() + TOTAL_SECONDS
+    out = parser.parse_args().out.resolve() / time.strftime("check-%Y%m%d-%H%M%S")
+    out.mkdir(parents=True)
+    on_gpu = torch.cuda.is_available()
+
+    workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"] if on_gpu else []
+    passed = {"tests": run_stage("tests", ["pytest", "-q", "-m", "gpu", "--tb=short", *workers], TEST_SECONDS, out)}
+    size = ["--size", "short"] if on_gpu else ["--size", "toy", "--no-compile"]
+    for index, name in enumerate(SUITES):
+        seconds = (deadline - time.time()) / (len(SUITES) - index)
+        arguments = ["bench", name, *size, "--out", str(out), "--seconds", str(0.9 * seconds)]
+        passed[name] = run_stage(name, arguments, seconds, out)
+
+    (out / "summary.json").write_text(json.dumps({"machine": environment(), "passed": passed}, indent=2) + "\n")
+    print(*(f"{name}: {'ok' if ok else 'FAILED'}" for name, ok in passed.items()), f"results: {out}", sep="\n")
+    return int(not all(passed.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,111 @@
+"""`STATM` and `TimeSpaceAttention`. The recorded cases, in tests/models, pin each variant to the published code."""
+
+import pytest
+import torch
+
+from statm_kernels import STATM, TimeSpaceAttention, use_backend
+from tests.kernels.cases import assert_agree
+from tests.kernels.test_memory import gradients, run, small_block
+
+VARIANTS = [
+    {"fusion": fusion, "residual": residual, "norm": norm, "temporal": temporal}
+    for fusion, residual in [
+        ("t+s", "per_branch"),
+        ("t+s", "single"),
+        ("st", "per_branch"),
+        ("ts", "per_branch"),
+        ("none", "per_branch"),
+    ]
+    for norm in ("post", "pre")
+    for temporal in (("cs",) if fusion == "none" else ("cs", "as"))
+]
+variants = pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(variant.values()))
+
+
+@variants
+@pytest.mark.parametrize("capacity", [3, None])
+def test_sequence_and_rollout_equal_steps(variant, capacity):
+    block, clip = small_block(capacity, **variant), torch.randn(2, 5, 3, 16, requires_grad=True)
+
+    def stepped_future():
+        predicted, memory = run(block, clip)
+        future = [predicted[:, -1]]
+        for _ in range(3):
+            out, memory = block(future[-1], memory)
+            future.append(out)
+        return torch.stack(future, 1)
+
+    assert_agree(gradients(block.sequence(clip), block, clip), gradients(run(block, clip)[0], block, clip), 1e-5)
+    expected = gradients(stepped_future(), block, clip)
+    assert_agree(gradients(block.rollout(clip, 4), block, clip), expected, 2e-5)
+    with torch.no_grad():
+        assert_agree({0: block.rollout(clip, 4)}, {0: expected[0]}, 1e-5)
+
+
+@variants
+def test_hidden_slots_change_nothing_for_the_others(variant):
+    block, clip = small_block(**variant), torch.randn(2, 5, 4, 16)
+    mask = torch.tensor([True, False, True, True]).expand(2, -1)
+    clip[:, :, 1] = torch.nan
+    got = block.rollout(clip, 2, slot_mask=mask)
+    torch.testing.assert_close(got[:, :, mask[0]], block.rollout(clip[:, :, mask[0]], 2))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("half_input", [False, True])
+def test_autocast(backend, device, bias, dtype, half_input):
+    layer = TimeSpaceAttention(16, 2, capacity=2, bias=bias).to(device)
+    clip = torch.randn(1, 3, 2, 16, device=device).to(dtype)
+    with use_backend("reference"):
+        expected = gradients(run(layer, clip.float())[0], layer)
+    with torch.autocast(device, dtype):
+        out, memory = run(layer, clip if half_input else clip.float(), layer.empty_memory(clip[:, 0].float()))
+    assert out.dtype == memory.keys.dtype == dtype
+    assert_agree(gradients(out.float(), layer), expected, 5 * torch.finfo(dtype).eps)
+    assert {parameter.grad.dtype for parameter in layer.parameters()} == {torch.float32}
+
+
+def test_dropout_is_for_training_only():
+    layer, slots = TimeSpaceAttention(16, 2, dropout=0.5), torch.randn(2, 5, 16)
+    assert not torch.equal(layer(slots)[0], layer(slots)[0])
+    assert torch.equal(layer.eval()(slots)[0], layer(slots)[0])
+
+
+def test_the_spatial_branch_is_multihead_attention():
+    theirs, ours = torch.nn.MultiheadAttention(16, 2, batch_first=True), TimeSpaceAttention(16, 2, temporal=None)
+    ours.in_proj.load_state_dict({"weight": theirs.in_proj_weight, "bias": theirs.in_proj_bias})
+    ours.space_out.load_state_dict(theirs.out_proj.state_dict())
+    slots, mask = torch.randn(2, 5, 16), torch.rand(2, 5) < 0.7
+    torch.testing.assert_close(ours(slots, slot_mask=mask)[0], theirs(slots, slots, slots, key_padding_mask=~mask)[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"heads": 3}, r"heads \(3\) must divide qkv_dim \(128\)"),
+        ({"fusion": "s+t"}, "fusion must be one of"),
+        ({"temporal": None}, "temporal must be one of 'cs', 'as', got None"),
+        ({"norm": "both"}, "norm must be one of"),
+        ({"fusion": "st", "residual": "single"}, "residual must be one of 'per_branch'"),
+        ({"capacity": 0}, "capacity must be a positive integer"),
+        ({"dim": 0}, "dim must be a positive integer"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        STATM(**settings)
+
+
+def test_bad_calls_are_named():
+    block = small_block()
+    with pytest.raises(ValueError, match=r"slots must have shape \[B, N, D=16\], got \[2, 4, 3, 16\]"):
+        block(torch.zeros(2, 4, 3, 16))
+    with pytest.raises(ValueError, match=r"clip must have shape \[B, T, N, D=16\]"):
+        block.sequence(torch.zeros(2, 3, 16))
+    with pytest.raises(ValueError, match="at least one frame"):
+        block.rollout(torch.zeros(2, 0, 3, 16), 2)
+    with pytest.raises(ValueError, match="steps must be a positive integer"):
+        block.rollout(torch.zeros(2, 1, 3, 16), 0)
+    with pytest.raises(TypeError, match="memory must be a RingMemory or None, got Tensor"):
+        block(torch.zeros(2, 3, 16), torch.zeros(2, 1, 3, 16))

@@ -1,0 +1,82 @@
+"""What is particular to the C++ kernels: instruction sets, threads, and their own argument checks."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from torch.utils.dlpack import to_dlpack
+
+from statm_kernels import time_space_attention
+from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
+from tests.kernels.test_op_parity import cases
+
+# A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
+_cpu = pytest.importorskip("statm_kernels._cpu")
+
+
+@pytest.fixture(params=_cpu.instruction_sets())
+def instruction_set(request):
+    previous = _cpu.instruction_set()
+    _cpu.use_instruction_set(request.param)
+    yield request.param
+    _cpu.use_instruction_set(previous)
+
+
+@settings(max_examples=60)
+@given(case=cases())
+def test_random_calls_on_each_instruction_set(instruction_set, case):
+    torch.manual_seed(0)
+    assert_matches_float64(case, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_rounds_as_torch_does(instruction_set, dtype):
+    """With one slot and one frame, the op adds its two values."""
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 1, 1, 64)
+    zeros = torch.zeros_like(every)
+    for other in (zeros, every.flip(0), every.roll(1, -1), every.roll(70, 0)):
+        got = time_space_attention(zeros, zeros[:, None], every[:, None], zeros, zeros, other)
+        torch.testing.assert_close(got, every + other, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 50])
+@pytest.mark.parametrize("temporal", ["cs", "as"])
+def test_the_thread_count_changes_no_bit(batch, temporal):
+    arguments = Case(batch, 24, 11, 5, 48, temporal=temporal, dropout_p=0.1, ages=("age_keys",)).arguments("cpu")
+    previous, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 3, 8):
+            torch.set_num_threads(threads)
+            results.append(evaluate(arguments))
+    finally:
+        torch.set_num_threads(previous)
+    for result in results[1:]:
+        assert_agree(result, results[0], 0)
+
+
+def test_python_threads_share_the_op():
+    calls = [Case(batch=batch).arguments("cpu") for batch in range(1, 9)] * 5
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(evaluate, calls))
+    for arguments, result in zip(calls, results, strict=True):
+        assert_agree(result, evaluate(arguments), 0)
+
+
+@pytest.mark.parametrize(
+    ("position", "tensor", "message"),
+    [
+        (4, torch.zeros(2, 6, 2, 32), "k has the wrong shape"),
+        (4, torch.zeros(2, 7, 2, 32).half(), "k has the wrong dtype"),
+        (4, torch.zeros(2, 7, 2, 64)[..., ::2], "k must have a last stride of 1"),
+        (5, None, "v is missing"),
+        (9, torch.zeros(2, 7), "slot_mask has the wrong dtype"),
+        (11, torch.zeros(1, 7, 2, 32).expand(2, -1, -1, -1), "out must be contiguous"),
+    ],
+)
+def test_the_module_checks_what_it_is_given(position, tensor, message):
+    arguments = Case(branches=SPACE).arguments("cpu")
+    tensors = [None] * 3 + [arguments[name] for name in SPACE] + [None] * 5 + [torch.empty(2, 7, 2, 32)]
+    tensors[position] = tensor
+    with pytest.raises(ValueError, match=message):
+        _cpu.time_space_forward([x if x is None else to_dlpack(x) for x in tensors], False, 1.0, 0, 1.0, False, 1)

@@ -1,0 +1,80 @@
+"""The benchmarks run, resume and compare like with like. No test here judges a time."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench import harness, report, streaming
+from bench.suites import SUITES
+from statm_kernels import time_space_attention, use_backend
+from statm_kernels.diagnostics import check, rivals
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("rival", dict.fromkeys(rivals.EAGER + rivals.COMPILED))
+@pytest.mark.parametrize("separate", [False, True])
+def test_rivals_compute_the_op(rival, separate):
+    inputs = rivals.Workload(2, 3, 5, 4, 8).inputs(CPU)
+    expected = time_space_attention(*inputs, separate=separate)
+    got = [out.transpose(1, 2) for out in rival(*map(rivals.heads_first, inputs), separate)]
+    torch.testing.assert_close(got, list(expected) if separate else [expected])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU this is the real, long check")
+def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
+    subprocess.run([sys.executable, "-m", "bench.gpu_check", "--out", tmp_path], cwd=pytestconfig.rootpath, check=True)
+    (out,) = tmp_path.iterdir()
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["passed"] == dict.fromkeys(["tests", *SUITES], True)
+    assert summary["machine"]["torch"] == torch.__version__
+    assert all((out / f"{name}.{kind}").stat().st_size for name in SUITES for kind in ("jsonl", "md", "png"))
+
+
+def test_a_sweep_carries_on_past_failures_and_resumes(tmp_path):
+    path = tmp_path / "time_space.jsonl"
+    failed = harness.run("time_space", CPU, "toy", path, compiled=False, seconds=0)
+    assert ["TimeoutError" in row["error"] for row in failed] == [True, True]
+    assert "Failed" in report.write(failed, ("dtype",), path)
+    first = harness.run("time_space", CPU, "toy", path, compiled=False)
+    path.write_text(path.read_text()[:-20])  # killed while writing the last row
+    second = harness.run("time_space", CPU, "toy", path, compiled=False)
+    assert second[0] == json.loads(json.dumps(first[0]))
+    assert [row["case"] for row in harness.read_rows(path) if "error" not in row] == [row["case"] for row in first]
+    with pytest.raises(ValueError, match="another machine, version or set of rivals"):
+        harness.run("time_space", CPU, "toy", path, compiled=True)
+
+
+def test_streaming_reports_each_tenth():
+    assert len(streaming.stream(30, 1, CPU)) == 10
+
+
+def test_check_reports_the_backend_in_use():
+    assert check(2, 3, 2, device="cpu").backend == "cpp"
+    with use_backend("reference"):
+        found = check(2, 3, 2, dtype="bfloat16", device="cpu")
+    assert (found.backend, found.passed, len(found.speeds)) == ("reference", True, 2)
+
+
+def test_check_fails_a_wrong_kernel(monkeypatch):
+    monkeypatch.setattr("statm_kernels.ops.time_space.cpp_backend.Kernels.backward", lambda *arguments: None)
+    found = check(2, 3, 2, device="cpu")
+    assert not found.passed
+    assert "FAILED" in found.lines()[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"slots": 0}, "slots"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"device": "tpu"}, "device"),
+        ({"batch": 10**9}, "at most"),
+    ],
+)
+def test_check_refuses_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        check(**arguments)
