@@ -1,0 +1,1 @@
+"""Videos from files, and the built-in scenes."""

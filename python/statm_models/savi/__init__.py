@@ -1,0 +1,1 @@
+"""SAVi and STATM-SAVi. Shapes: B batch, T frames, N slots, D slot width, P positions, C channels."""

@@ -1,0 +1,69 @@
+"""The settings of a SAVi model."""
+
+from dataclasses import dataclass
+
+from statm_kernels.ops.checks import expect_choice, expect_positive, expect_probability
+
+TARGET_CHANNELS = {"depth": 1, "flow": 3, "rgb": 3}
+
+
+@dataclass(frozen=True)
+class SAViConfig:
+    """The defaults are the paper's small STATM-SAVi. Each field is an override of `create`."""
+
+    size: int = 64
+    dim: int = 128
+    # Centre and widen pixels, positions and boxes, which shortens the start of training.
+    standardize: bool = False
+
+    # None takes the first slots from boxes; a number learns that many, and the model then takes no boxes.
+    learned_slots: int | None = None
+    # The share of the learned slots that is mixed into every prediction. It keeps slots apart over long clips.
+    anchor: float = 0.0
+    box_mlp_dim: int = 256
+
+    # (channels, kernel, stride) of each convolution.
+    encoder_layers: tuple[tuple[int, int, int], ...] = ((32, 5, 1),) * 4
+    encoder_mlp_dim: int = 64
+
+    iterations: int = 1
+    corrector_qkv_dim: int = 128
+
+    # The predictor: the arguments of `STATM`.
+    heads: int = 4
+    qkv_dim: int = 128
+    mlp_dim: int = 256
+    capacity: int | None = None
+    fusion: str = "t+s"
+    temporal: str | None = "cs"
+    norm: str = "post"
+    residual: str = "per_branch"
+
+    decoder: str = "conv"
+    decoder_dim: int = 64
+    # For "conv": a layer of stride 2 is transposed, and doubles each side.
+    decoder_strides: tuple[int, ...] = (2, 2, 2, 1)
+    targets: tuple[str, ...] = ("flow",)
+
+    def __post_init__(self) -> None:
+        sizes = ("size", "dim", "box_mlp_dim", "encoder_mlp_dim", "corrector_qkv_dim", "decoder_dim")
+        expect_positive(**{name: getattr(self, name) for name in sizes})
+        if self.learned_slots is not None:
+            expect_positive(learned_slots=self.learned_slots)
+        expect_probability("anchor", self.anchor)
+        if self.anchor and self.learned_slots is None:
+            raise ValueError("anchor needs learned_slots")
+        expect_choice("standardize", self.standardize, (False, True))
+        expect_choice("decoder", self.decoder, ("conv", "pixel"))
+        for name in ("encoder_layers", "decoder_strides", "targets"):
+            items = getattr(self, name)
+            if not isinstance(items, tuple | list) or not items:
+                raise ValueError(f"{name} must be a tuple of at least one item, got {items!r}")
+        for layer in self.encoder_layers:
+            if not isinstance(layer, tuple | list) or len(layer) != 3:
+                raise ValueError(f"each of encoder_layers must be (channels, kernel, stride), got {layer!r}")
+            expect_positive(encoder_channels=layer[0], encoder_kernel=layer[1], encoder_stride=layer[2])
+        for stride in self.decoder_strides:
+            expect_choice("each of decoder_strides", stride, (1, 2))
+        for target in self.targets:
+            expect_choice("each of targets", target, tuple(TARGET_CHANNELS))

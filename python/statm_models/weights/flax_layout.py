@@ -1,0 +1,137 @@
+"""Where each array of the published Flax parameter trees lives in our modules."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from statm_kernels.block import STATM
+from statm_kernels.slot_attention import SlotAttention
+from statm_models.savi.decoder import ConvDecoder
+from statm_models.savi.encoder import Encoder
+from statm_models.savi.initial_slots import BoxSlots
+from statm_models.savi.layers import Conv, PositionEmbedding
+from statm_models.savi.model import SAVi
+
+
+@dataclass(frozen=True)
+class Place:
+    """`view(tensor)` has the Flax array's layout, and shares memory. It applies to the tensor's gradient too."""
+
+    tensor: Tensor
+    view: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
+_Places = Iterator[tuple[str, Place]]
+
+
+def flax_layout(module: nn.Module) -> dict[str, Place]:
+    """Every Flax path of a model, a STATM block or a SlotAttention layer. A fixed grid's tensor is not a parameter."""
+    if isinstance(module, SAVi):
+        return dict(_savi(module))
+    if isinstance(module, STATM):
+        return dict(_block("", module))
+    if isinstance(module, SlotAttention):
+        return dict(_slot_attention("", module))
+    raise TypeError(f"module must be a model from create(), a STATM or a SlotAttention, got {type(module).__name__}")
+
+
+def _savi(model: SAVi) -> _Places:
+    if not isinstance(model.initial_slots, BoxSlots) or not isinstance(model.decoder, ConvDecoder):
+        raise ValueError("only models with boxes and a convolutional decoder have a published form to load")
+    yield from _mlp("CoordinateEncoderStateInit_0/MLP_0/", model.initial_slots.mlp)
+    yield from _encoder("FrameEncoder_0/", model.encoder)
+    yield from _slot_attention("SlotAttention_0/", model.corrector)
+    yield from _block(f"{_block_class(model.predictor)}_0/", model.predictor)
+    yield from _decoder("SpatialBroadcastDecoder_0/", model.decoder)
+
+
+def _encoder(path: str, encoder: Encoder) -> _Places:
+    yield from _cnn(f"{path}CNN_0/", encoder.cnn)
+    yield from _position(f"{path}PositionEmbedding_0/", encoder.position)
+    yield from _mlp(f"{path}PositionEmbedding_0/MLP_0/", encoder.mlp)
+
+
+def _decoder(path: str, decoder: ConvDecoder) -> _Places:
+    yield from _position(f"{path}PositionEmbedding_0/", decoder.position)
+    yield from _cnn(f"{path}CNN_0/", decoder.cnn)
+    yield from _dense(f"{path}alpha_logits/", decoder.readout, slice(0, 1))
+    row = 1
+    for index, channels in enumerate(decoder.targets.values()):
+        yield from _dense(f"{path}Readout_0/Dense_{index}/Dense_0/", decoder.readout, slice(row, row + channels))
+        row += channels
+
+
+def _block_class(block: STATM) -> str:
+    if block.fusion != "t+s":
+        return {"none": "TransformerBlock", "st": "TimeSpaceTransformerBlock", "ts": "TimeSpaceTransformerBlock3"}[
+            block.fusion
+        ]
+    return "TimeSpaceTransformerBlock" + ("4" if block.residual == "single" else "5" if block.temporal == "as" else "2")
+
+
+def _block(path: str, block: STATM) -> _Places:
+    # Flax numbers layers in the order in which they run.
+    attention = block.attention
+    branches = [(0, attention.space_out)] + ([] if block.fusion == "none" else [(3, attention.time_out)])
+    norms = [block.space_norm, block.time_norm, block.memory_norm, block.mlp_norm]
+    if block.fusion == "ts":
+        branches.reverse()
+        norms = [block.time_norm, block.memory_norm, block.space_norm, block.mlp_norm]
+    for index, norm in enumerate(norm for norm in norms if norm is not None):
+        yield from _norm(f"{path}LayerNorm_{index}/", norm)
+    for index, (first, out) in enumerate(branches):
+        branch = f"{path}MultiHeadDotProductAttention_{index}/"
+        for part, name in enumerate(("query", "key", "value"), first):
+            yield from _dense(f"{branch}{name}/", attention.in_proj, _rows(part, attention.qkv_dim), block.heads)
+        yield f"{branch}out/kernel", Place(out.weight, lambda weight: weight.T.unflatten(0, (block.heads, -1)))
+        yield f"{branch}out/bias", Place(out.bias)
+    yield from _mlp(f"{path}MLP_0/", block.mlp)
+
+
+def _slot_attention(path: str, layer: SlotAttention) -> _Places:
+    yield from _norm(f"{path}LayerNorm_0/", layer.slot_norm)
+    yield from _norm(f"{path}LayerNorm_1/", layer.feature_norm)
+    for name, projection in (("q", layer.query), ("k", layer.key), ("v", layer.value)):
+        yield from _dense(f"{path}general_dense_{name}_0/", projection, heads=1)
+    cell = f"{path}GRU_0/GRUCell_0/"
+    for index, gate in enumerate("rzn"):
+        yield from _dense(f"{cell}i{gate}/", layer.gru.from_input, _rows(index, layer.dim))
+        yield from _dense(f"{cell}h{gate}/", layer.gru.from_state, _rows(index, layer.dim))
+    yield f"{cell}hn/bias", Place(layer.gru.candidate_bias)
+    if layer.mlp is not None:
+        yield from _mlp(f"{path}MLP_0/", layer.mlp)
+
+
+def _rows(index: int, count: int) -> slice:
+    return slice(index * count, (index + 1) * count)
+
+
+def _dense(path: str, layer: nn.Linear, rows: slice = slice(None), heads: int | None = None) -> _Places:
+    outputs = (-1,) if heads is None else (heads, -1)
+    yield f"{path}kernel", Place(layer.weight, lambda weight: weight[rows].T.unflatten(1, outputs))
+    if layer.bias is not None:
+        yield f"{path}bias", Place(layer.bias, lambda bias: bias[rows].unflatten(0, outputs))
+
+
+def _norm(path: str, norm: nn.LayerNorm) -> _Places:
+    yield f"{path}scale", Place(norm.weight)
+    yield f"{path}bias", Place(norm.bias)
+
+
+def _mlp(path: str, mlp: nn.Sequential) -> _Places:
+    if isinstance(mlp[0], nn.LayerNorm):
+        yield from _norm(f"{path}LayerNorm_0/", mlp[0])
+    for index, layer in enumerate(layer for layer in mlp if isinstance(layer, nn.Linear)):
+        yield from _dense(f"{path}dense_mlp_{index}/", layer)
+
+
+def _cnn(path: str, cnn: nn.Sequential) -> _Places:
+    for index, conv in enumerate(layer for layer in cnn if isinstance(layer, Conv)):
+        yield f"{path}conv_{index}/kernel", Place(conv.weight, lambda weight: weight.permute(2, 3, 1, 0))
+        yield f"{path}conv_{index}/bias", Place(conv.bias)
+
+
+def _position(path: str, position: PositionEmbedding) -> _Places:
+    yield from _dense(f"{path}dense_pe_0/", position.project)
+    yield f"{path}pos_embedding", Place(position.grid, lambda grid: grid[None])
