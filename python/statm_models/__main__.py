@@ -1,0 +1,3 @@
+from statm_models.cli import app
+
+app(prog_name="statm")
