@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from statm_models import ari, fg_ari
+from tests.recorded import case_names, load_case
+
+
+@pytest.mark.parametrize("name", case_names("metrics"))
+def test_recorded_case(name):
+    case = load_case("metrics", name)
+    labels = [case.tensor(key) for key in ("true", "pred", "padding_mask")]
+    case.assert_matches("ari_float64", ari(*labels), 1e-12)
+    case.assert_matches("fg_ari_float64", fg_ari(*labels), 1e-12)
+
+
+def test_only_the_true_background_is_left_out():
+    true, predicted = torch.tensor([[0, 0, 1, 1, 2, 2]]), torch.tensor([[0, -5, 0, 0, 10**12, 10**12]])
+    assert fg_ari(true, predicted).tolist() == [1]
+    assert ari(true, predicted).tolist() == [pytest.approx(4 / 9)]
+
+
+def test_bad_labels_are_named():
+    labels = torch.zeros(2, 3, dtype=torch.int64)
+    with pytest.raises(TypeError, match="argmax"):
+        fg_ari(labels, labels.float())
+    with pytest.raises(ValueError, match="predicted must have the shape"):
+        ari(labels, labels[:1])
