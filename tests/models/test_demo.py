@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -15,10 +17,14 @@ def losses(steps):
     return list(train(task.model, task.loss, steps))
 
 
-def test_training_lowers_the_loss(monkeypatch):
-    monkeypatch.setattr(scenes_task, "_STAGES", ((1.0, 8, 1),))
-    run = losses(100)
-    assert sum(run[-10:]) < 0.8 * sum(run[:10])
+def test_the_first_stage_binds_each_slot_to_its_box():
+    """With the colour loss alone, this seed gives the background to the objects' slots."""
+    torch.manual_seed(1)
+    task, scenes = scenes_task.ScenesTask("cpu"), moving_shapes(16, 1)
+    list(itertools.islice(train(task.model, task.loss, task.steps), int(task.steps * scenes_task._STAGES[0][0])))
+    right = (task.model(scenes.video, scenes.boxes).masks.max(dim=2).indices == scenes.labels).float()
+    assert right[scenes.labels > 0].mean() > 0.8
+    assert right[scenes.labels == 0].mean() > 0.8
 
 
 def test_a_seed_repeats_and_training_reads_no_labels(monkeypatch):
@@ -35,7 +41,7 @@ def test_the_mixture_loss_is_a_negative_log_likelihood():
     masks, decoded, colours = torch.rand(1, 1, 4, 1, 9).softmax(2), torch.rand(1, 1, 4, 3, 9), torch.rand(1, 1, 1, 3, 9)
     density = torch.distributions.Normal(decoded, 0.2).log_prob(colours).sum(3, keepdim=True).exp()
     expected = -((masks * density).sum(2) * (2 * torch.pi * 0.2**2) ** 1.5).log().mean()
-    torch.testing.assert_close(Sample(masks.log(), decoded, colours).mixture_loss(0.2), expected)
+    torch.testing.assert_close(Sample(None, masks.log(), decoded, colours).mixture_loss(0.2), expected)
 
 
 def test_soap_beats_adam_on_correlated_inputs():

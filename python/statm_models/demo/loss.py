@@ -1,4 +1,4 @@
-"""The demo's objectives. They compare decoded with true colours at a sample of the pixels, and need no labels."""
+"""The demo's objectives. They are taken at a sample of the pixels, and need no true masks."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,14 @@ _LOG_FLOOR = -20
 
 @dataclass(frozen=True)
 class Sample:
+    positions: Tensor  # [B, T, P, 2], (row, column) as fractions of the frame
     log_masks: Tensor  # [B, T, N, 1, P]
     decoded: Tensor  # [B, T, N, 3, P]
     colours: Tensor  # [B, T, 1, 3, P]
+
+    @property
+    def masks(self) -> Tensor:
+        return self.log_masks.clamp(min=_LOG_FLOOR).exp()
 
     def mixture_loss(self, deviation: float) -> Tensor:
         """The negative log-likelihood under a mixture of the slots' colours: one slot must answer for each pixel."""
@@ -28,12 +33,19 @@ class Sample:
 
     def blend_loss(self, deviation: float) -> Tensor:
         """The squared error of the blended colour: masks must be right, and not only the slots' colours."""
-        blended = (self.log_masks.exp() * self.decoded).sum(dim=2, keepdim=True)
+        blended = (self.masks * self.decoded).sum(dim=2, keepdim=True)
         return (blended - self.colours).square().sum(dim=3).mean() / (2 * deviation**2)
+
+    def box_loss(self, boxes: Tensor) -> Tensor:
+        """In the first frame, a pixel belongs to a slot whose box covers it, or else to the background's."""
+        positions, corners = self.positions[:, :1], boxes[:, :, None]
+        covered = ((corners[..., :2] < positions) & (positions < corners[..., 2:])).all(dim=3)
+        allowed = torch.cat([~covered.any(dim=1, keepdim=True), covered], dim=1)
+        return -_log_sum_over_slots(self.log_masks[:, :1].masked_fill(~allowed[:, None, :, None], -torch.inf)).mean()
 
     def splitting_loss(self) -> Tensor:
         """Concave in each slot's area, so a region costs less in one slot than shared among several."""
-        return (self.log_masks.exp().mean(dim=4) + 0.003).sqrt().sum(dim=2).mean()
+        return (self.masks.mean(dim=4) + 0.003).sqrt().sum(dim=2).mean()
 
 
 def decode_sample(model: SAVi, video: Tensor, boxes: Tensor | None, flat_rate: float) -> Sample:
@@ -44,8 +56,8 @@ def decode_sample(model: SAVi, video: Tensor, boxes: Tensor | None, flat_rate: f
     index = (pixels[..., 0] * size + pixels[..., 1])[:, :, None].expand(-1, -1, 3, -1)
     decoded = model.decoder.at(model.track(video, boxes).slots, pixels * (2 / (size - 1)) - 1)
     logits, colours = decoded.split([1, 3], dim=3)
-    log_masks = (logits - _log_sum_over_slots(logits)).clamp(min=_LOG_FLOOR)
-    return Sample(log_masks, colours, video.flatten(3).gather(3, index)[:, :, None])
+    log_masks = logits - _log_sum_over_slots(logits)
+    return Sample((pixels + 0.5) / size, log_masks, colours, video.flatten(3).gather(3, index)[:, :, None])
 
 
 def _sample_pixels(video: Tensor, flat_rate: float) -> Tensor:

@@ -11,7 +11,7 @@ from statm_models.presets import create
 
 # (until this share of the steps, clips, frames). Single frames bind slots to boxes cheaply, and long clips teach
 # recovery from occlusion.
-_STAGES = ((0.12, 24, 1), (0.6, 8, 6), (1.0, 4, 12))
+_STAGES = ((0.12, 16, 1), (0.6, 8, 6), (1.0, 4, 12))
 _TEST_SEED, _TEST_CLIPS, _TEST_FRAMES = 0, 64, 12
 _SHOWN_CLIPS, _ZOOM = 4, 3
 
@@ -28,7 +28,11 @@ class ScenesTask:
         _, clips, frames = next(stage for stage in _STAGES if progress < stage[0])
         seed = int(torch.randint(_TEST_SEED + 1, 2**31, ()))
         scenes = moving_shapes(clips, frames, self.model.config.size, seed=seed, device=self.device)
-        return decode_sample(self.model, scenes.video, scenes.boxes, flat_rate=0.15).mixture_loss(deviation=0.15)
+        sample = decode_sample(self.model, scenes.video, scenes.boxes, flat_rate=0.15)
+        loss = sample.mixture_loss(deviation=0.15)
+        # Boxes lead at first. Left to the colours alone, many runs learn to ignore the boxes, and never recover.
+        hint = 1 - (progress / _STAGES[0][0]) ** 2
+        return loss.lerp(sample.box_loss(scenes.boxes), hint) if hint > 0 else loss
 
     @torch.no_grad()
     def evaluate(self) -> Result:
