@@ -34,7 +34,7 @@ def demo(
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(seed)
     task = ScenesTask(device) if clip is None else ClipTask(clip, slots or 10, device)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):  # training draws only on the CPU
         report = diagnostics.check(device=device)
     print(*report.lines(), sep="\n")
     if not report.passed:

@@ -25,7 +25,7 @@ def write_animation(path: Path, video: Tensor, labels: Tensor, seconds_per_frame
         panels = torch.stack([pixels, masks, pixels // 2 + masks // 2], dim=2)
         framed = torch.nn.functional.pad(panels, (0, 0, 0, _GAP, 0, 0, 0, _GAP), value=255)
         picture = Image.fromarray(framed.flatten(2, 3).flatten(0, 1)[:-_GAP, :-_GAP].numpy())
-        frames.append(picture.quantize(method=Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE))
+        frames.append(picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE))
     # Encoded first, so that an interruption leaves an earlier file whole.
     encoded = io.BytesIO()
     frames[0].save(encoded, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_per_frame, loop=0)
