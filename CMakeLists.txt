@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Without contraction the compiler cannot round a loop's body and its tail differently.
-add_compile_options(-Wall -Wextra -ffp-contract=off)
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -15,7 +15,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   link_libraries(OpenMP::OpenMP_CXX)
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/bind_block.cpp csrc/bind_slot.cpp csrc/bind_time_space.cpp)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/kernels/table.cpp)

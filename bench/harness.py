@@ -16,7 +16,7 @@ import torch
 
 from bench.suite import Case, Size
 from bench.suites import SUITES
-from statm_kernels.diagnostics.machine import copy_bandwidth, environment
+from statm_kernels.diagnostics.machine import copy_bandwidth, environment, matmul_rate, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 
 Row = dict[str, Any]
@@ -38,8 +38,10 @@ def run(
         raise ValueError(f"{path} holds results of another machine, version or set of rivals; choose another folder")
     done = [row["case"] for row in rows]
     todo = [case for case in SUITES[name].cases(device, size) if case not in done]
-    common = {"machine": machine, "compiled": compiled, "date": datetime.date.today().isoformat()}
+    common: Row = {"machine": machine, "compiled": compiled, "date": datetime.date.today().isoformat()}
     common["copy_bytes_per_second"] = copy_bandwidth(device, 1 << (20 if size == "toy" else 30))
+    dtypes = sorted({case["dtype"] for case in todo})
+    common["matmul_flops_per_second"] = {name: matmul_rate(device, name, small=size == "toy") for name in dtypes}
     common["cache_bytes"] = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else None
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
@@ -110,4 +112,6 @@ def _measure(name: str, case: Case, device: torch.device, compiled: bool, timed:
         )
         row["microseconds"][mode] = {who: round(timing.seconds * 1e6, 2) for who, timing in timings.items()}
         row["spread"][mode] = round(timings["ours"].spread, 3)
+    if contest.tracks_memory:
+        row["peak_bytes"] = {who: peak_bytes(call, device) for who, call in contest.calls.items()}
     return row

@@ -1,7 +1,8 @@
 """Turns result rows into Markdown tables and a plot."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -10,15 +11,22 @@ from matplotlib.figure import Figure
 from bench.harness import Row
 
 
-def best_rival(row: Row, mode: str) -> tuple[str, float]:
-    times = row["microseconds"][mode]
-    return min(
-        ((who, times[who]) for who in times if who not in ("ours", *row["not_rivals"])), key=lambda pair: pair[1]
-    )
+def best_rival(row: Row, mode: str, shown: bool = False) -> tuple[str, float]:
+    """The fastest rival or, with `shown`, the fastest version of the form that is only shown."""
+    others = [(who, time) for who, time in row["microseconds"][mode].items() if who != "ours"]
+    return min((pair for pair in others if _is_shown(row, pair[0]) == shown), key=lambda pair: pair[1])
 
 
-def speedup(row: Row, mode: str) -> float:
-    return best_rival(row, mode)[1] / row["microseconds"][mode]["ours"]
+def _is_shown(row: Row, who: str) -> bool:
+    return who.removeprefix("compiled ") == row["shown"]
+
+
+def speedup(row: Row, mode: str, shown: bool = False) -> float:
+    return best_rival(row, mode, shown)[1] / row["microseconds"][mode]["ours"]
+
+
+def memory_share(row: Row) -> float:
+    return row["peak_bytes"]["ours"] / min(peak for who, peak in row["peak_bytes"].items() if _is_shown(row, who))
 
 
 def _rate(row: Row, amount: str) -> float:
@@ -35,46 +43,51 @@ def _grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
     for row in rows:
         parts = ((key, row["case"][key]) for key in groups)
         words = [
-            (f"with {key}" if value else f"no {key}") if isinstance(value, bool) else str(value) for key, value in parts
+            (f"with {key}" if value else f"no {key}") if isinstance(value, bool) else value if isinstance(value, str) else f"{key} {value}" for key, value in parts
         ]
         found[", ".join(words)].append(row)
     return dict(sorted(found.items()))
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in (header, ["---"] * len(header), *lines))
+def _table(lines: list[dict]) -> str:
+    cells = (lines[0], ["---"] * len(lines[0]), *(line.values() for line in lines))
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in cells)
 
 
 def summary(rows: list[Row], groups: Sequence[str]) -> str:
-    modes = list(rows[0]["microseconds"])
     lines = []
     for label, members in [*_grouped(rows, groups).items(), ("all", rows)]:
-        ratios = [[speedup(row, mode) for row in members] for mode in modes]
-        shares = [
-            copy_share(row) for row in members if row["cache_bytes"] and row["resident_bytes"] > row["cache_bytes"]
-        ]
-        beyond = f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
-        lines.append(
-            [label, len(members), *(f"{geometric_mean(each):.2f}x ({min(each):.2f}x)" for each in ratios), beyond]
-        )
-    return _table(["Work", "Cases", *(f"Speed-up, {mode}" for mode in modes), "Of copy bandwidth, beyond L2"], lines)
+        line: dict[str, object] = {"Work": label, "Cases": len(members)}
+        for shown, mode in product((False, True) if rows[0]["shown"] else (False,), rows[0]["microseconds"]):
+            ratios = [speedup(row, mode, shown) for row in members]
+            against = f"the {rows[0]['shown']} form" if shown else "the best rival"
+            line[f"Over {against}, {mode}"] = f"{geometric_mean(ratios):.2f}x ({min(ratios):.2f}x)"
+        if rows[0]["cache_bytes"] and rows[0]["resident_bytes"]:
+            shares = [copy_share(row) for row in members if row["resident_bytes"] > row["cache_bytes"]]
+            line["Of copy bandwidth, beyond L2"] = f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
+        if rows[0]["tracks_memory"]:
+            shares = [memory_share(row) for row in members]
+            line[f"Of the {rows[0]['shown']} form's peak memory"] = f"{geometric_mean(shares):.0%} ({max(shares):.0%})"
+        lines.append(line)
+    return _table(lines)
 
 
 def details(rows: list[Row]) -> str:
-    modes = list(rows[0]["microseconds"])
-    header = list(rows[0]["case"])
-    for mode in modes:
-        header += [f"{mode}: ours, µs", "best rival, µs", "speed-up", *(f"{who}, µs" for who in rows[0]["not_rivals"])]
     lines = []
     for row in rows:
-        line = list(row["case"].values())
-        for mode in modes:
-            times, (rival, time) = row["microseconds"][mode], best_rival(row, mode)
-            line += [f"{times['ours']:,.1f}", f"{time:,.1f} ({rival})", f"{speedup(row, mode):.2f}"]
-            line += [f"{times[who]:,.1f}" for who in row["not_rivals"]]
-        flops = f"{_rate(row, 'flops') / 1e9:,.0f}" if row["flops"] else "-"
-        lines.append([*line, f"{_rate(row, 'necessary_bytes') / 1e9:,.0f} ({copy_share(row):.0%})", flops])
-    return _table([*header, "GB/s (of copy)", "GFLOP/s"], lines)
+        line = dict(row["case"])
+        for mode, times in row["microseconds"].items():
+            rival, time = best_rival(row, mode)
+            line[f"{mode}: ours, µs"], line[f"{mode}: best rival, µs"] = f"{times['ours']:,.1f}", f"{time:,.1f} ({rival})"
+            line[f"{mode}: speed-up"] = f"{speedup(row, mode):.2f}"
+            if row["shown"]:
+                line[f"{mode}: {row['shown']}, µs"] = f"{best_rival(row, mode, shown=True)[1]:,.1f}"
+        line["GB/s (of copy)"] = f"{_rate(row, 'necessary_bytes') / 1e9:,.0f} ({copy_share(row):.0%})"
+        if row["flops"]:
+            rate, peak = _rate(row, "flops"), row["matmul_flops_per_second"][row["case"]["dtype"]]
+            line["GFLOP/s (of a large product)"] = f"{rate / 1e9:,.0f} ({rate / peak:.0%})"
+        lines.append(line)
+    return _table(lines)
 
 
 def plot(rows: list[Row], groups: Sequence[str], path: Path) -> None:

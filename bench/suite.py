@@ -1,7 +1,7 @@
 """What a benchmark suite gives the harness."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -18,7 +18,8 @@ class Contest:
     necessary_bytes: int = 0
     resident_bytes: int = 0  # the data that would have to stay in a cache for the cache to help
     flops: int = 0
-    not_rivals: tuple[str, ...] = field(default=())  # timed only to be shown
+    shown: str | None = None  # a slower form that is timed to be shown, with its "compiled " twin if there is one
+    tracks_memory: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
-"""Times other launch settings of the time-space kernels on this card: `python -m bench.tilings`.
+"""Times other launch settings of the Triton kernels on this card: `python -m bench.tilings`.
 
-One setting has to serve every batch and memory length, so each is scored by its geometric mean over them, relative to
-the fastest setting for each.
+One setting has to serve every batch and length, so each is scored by its geometric mean over them, relative to the
+fastest setting for each. The setting in use is listed first.
 """
 
 import argparse
 import json
 import multiprocessing
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -20,86 +21,143 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from bench.suites.time_space import BATCHES, MEMORIES, SLOTS, WIDTHS
+from statm_kernels import STATM
 from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
+from statm_kernels.fusion import stock_weights
+from statm_kernels.ops.block import triton_backend as block
+from statm_kernels.ops.block.problem import Problem
+from statm_kernels.ops.slot import arguments as slot_arguments
+from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space import triton_settings
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.triton_backend import Kernels
-from statm_kernels.ops.time_space.triton_settings import Tiling
-from statm_kernels.ops.triton_launch import Launch
+from statm_kernels.ops.triton_launch import Launch, padded
 
 GPU = torch.device("cuda")
+DTYPES = (torch.bfloat16, torch.float32)
+Prepared = tuple[Callable[[], Launch], list]
 
 
-def candidates(workload: Workload) -> list[Tiling]:
-    row_bytes = max(16, 1 << (workload.width - 1).bit_length()) * getattr(torch, workload.dtype).itemsize
-    if workload.backward:
-        chunks = [chunk for chunk in (16, 32, 64) if workload.width / 4 < chunk < 2 * workload.width]
-        tilings = [Tiling(rows, 4, warps, False, chunk) for rows, warps, chunk in product((2, 4, 8), (2, 4), chunks)]
+class Family(NamedTuple):
+    kinds: Sequence[tuple]  # what a choice may depend on
+    sizes: Sequence[tuple]  # what it may not
+    chooser: tuple[Any, str]
+    candidates: Callable[..., list]
+    prepare: Callable[..., Prepared]
+
+
+def time_space_candidates(backward: bool, dtype: torch.dtype, width: int, slots: int) -> list:
+    tiling, row_bytes = triton_settings.Tiling, padded(width) * dtype.itemsize
+    if backward:
+        chunks = [chunk for chunk in (16, 32, 64) if width / 4 < chunk < 2 * width]
+        found = [tiling(rows, 4, warps, False, chunk) for rows, warps, chunk in product((2, 4, 8), (2, 4), chunks)]
     else:
-        tilings = [Tiling(rows, depth, 1, True) for rows, depth in product((1, 2, 4), (4, 6, 8, 12))]
-        tilings += [Tiling(rows, depth, warps) for (rows, warps), depth in product(((4, 1), (8, 2), (8, 4)), (4, 8))]
-    return [tiling for tiling in tilings if 1 <= 512 * tiling.warps / (tiling.rows * row_bytes) <= 8]
+        found = [tiling(rows, depth, 1, True) for rows, depth in product((1, 2, 4), (4, 6, 8))]
+        found += [tiling(8, depth, warps) for warps, depth in product((2, 4), (4, 8)) if slots > 16]
+    return [each for each in found if 1 <= 512 * each.warps / (each.rows * row_bytes) <= 8]
 
 
-def _launch(workload: Workload, inputs: Inputs, tiling: Tiling) -> Launch:
-    with mock.patch.object(triton_settings, "choose_tiling", return_value=tiling):
-        kernels = Kernels(inputs, Options("cs", None, 0.0, False), workload.backward)
-    return kernels.backward_launch or kernels.forward_launch
+def time_space(backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, length: int, device: torch.device) -> Prepared:
+    drawn = Workload(batch, slots, length, 4, width, str(dtype).removeprefix("torch.")).inputs(device)
+    inputs = Inputs._make([*drawn, None, None, torch.full((batch,), length, device=device), None, None])
+    out, kept = torch.randn_like(drawn[0]), torch.zeros(2 * drawn[0].numel(), device=device)
+
+    def launch() -> Launch:
+        kernels = Kernels(inputs, Options(), backward)
+        return kernels.backward_launch or kernels.forward_launch
+
+    return launch, [*inputs, out, out, kept, *(torch.empty_like(x) for x in drawn if backward)]
 
 
-def _inputs(workload: Workload, device: torch.device) -> Inputs:
-    counts = torch.full((workload.batch,), workload.memory, device=device)
-    return Inputs(*workload.inputs(device), None, None, counts, None, None)
+def rollout_candidates(dtype: torch.dtype, slots: int, qkv: int, hidden: int) -> list:
+    tiles = ((64, 32), (128, 64), (128, 128)) if dtype.itemsize == 2 else ((32, 16), (64, 32), (128, 64))
+    return [
+        block.RolloutTiling(*tile, warps, stages, first, 4 if warps == 16 else 6)
+        for tile, warps, stages, first in product(tiles, (8, 16), (2, 3, 4), (False, True))
+        if (first or warps == 8) and stages * tile[1] * dtype.itemsize <= 768
+    ]
 
 
-def _compile(workload: Workload, tiling: Tiling, target: GPUTarget) -> None:
-    _launch(workload, _inputs(workload, torch.device("cpu")), tiling).variant().compile(target)
+def rollout(dtype: torch.dtype, slots: int, qkv: int, hidden: int, batch: int, length: int, device: torch.device) -> Prepared:
+    problem = Problem(batch, slots, 128, 4, qkv // 4, hidden, False, False, 1e-6, False, device, *[dtype] * 4)
+    found = stock_weights(STATM(qkv_dim=qkv, mlp_dim=hidden).to(device, dtype))
+    assert found is not None
+    shapes = [problem.ring(length), problem.ring(length), problem.ring(6), (batch, slots, 128), (batch, slots, 128)]
+    tensors = [*(torch.randn(shape, dtype=dtype, device=device) for shape in shapes), torch.full((batch,), length, device=device)]
+    return lambda: block.Rollout(problem, (slots * 128, 0, 128), 1, 1, length).launch, [*tensors, None, *found[0]]
 
 
-def _time(workload: Workload) -> dict[Tiling, float]:
-    inputs = _inputs(workload, GPU)
-    out, kept = torch.randn_like(inputs.query), torch.zeros(2 * inputs.query.numel(), device=GPU)
-    tensors = [*inputs, out, out, kept, *(torch.empty_like(x) for x in inputs[:6] if workload.backward)]
-    calls = {repr(tiling): partial(_launch(workload, inputs, tiling), tensors) for tiling in candidates(workload)}
-    timings = time_interleaved(calls, GPU, graphs=True, seconds=0.003)
-    return {tiling: timings[repr(tiling)].seconds * 1e6 for tiling in candidates(workload)}
+def slot_candidates(backward: bool, dtype: torch.dtype, width: int, slots: int) -> list:
+    chunks = {32: (32,), 64: (32, 64) if dtype == torch.float32 else (64,)}.get(width, (32, 64) if dtype == torch.float32 else (64, 128))
+    shapes = [(16, 1, 1), (16, 2, 1), (16, 4, 1), (32, 2, 1), (32, 2, 3), (32, 4, 1), (64, 4, 1), (64, 4, 3)]
+    return [slot.Tiling(*shape, chunk) for shape, chunk in product(shapes, chunks) if width <= 64 or shape[2] == 1]
+
+
+def slot_attention(backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, positions: int, device: torch.device) -> Prepared:
+    q, k, gain = (torch.randn(shape, dtype=dtype, device=device) for shape in ((batch, slots, width), (batch, positions, width), width))
+    inputs, scratch = slot_arguments.Inputs(q, k, None, gain, gain, None), torch.ones(64 * batch, slots + 2, width + 1, device=device)
+
+    def launch() -> Launch:
+        kernels = slot.Kernels(inputs, slot_arguments.Options(), True)
+        return kernels.backward_launch if backward else kernels.forward_launch
+
+    return launch, [*inputs, *([q, None, torch.empty_like(k), None, scratch.clone()] if backward else [None]), scratch]
+
+
+FAMILIES = {
+    "time_space": Family(
+        list(product((False, True), DTYPES, WIDTHS, SLOTS)), list(product(BATCHES, MEMORIES)), (triton_settings, "choose_tiling"), time_space_candidates, time_space
+    ),
+    "rollout": Family(
+        [(dtype, *sizes) for dtype in DTYPES for sizes in ((11, 128, 256), (24, 256, 1024))], list(product(BATCHES, (6, 24))), (block, "choose_rollout_tiling"), rollout_candidates, rollout
+    ),
+    "slot_attention": Family(
+        list(product((False, True), DTYPES, (32, 64, 192), (11, 24))), [(1, 4096), (32, 256), (32, 4096), (256, 1369)], (slot, "choose_tiling"), slot_candidates, slot_attention
+    ),
+}
+
+
+def _launch(family: Family, make: Callable[[], Launch], tiling: Any) -> Launch:
+    if tiling is None:
+        return make()
+    with mock.patch.object(*family.chooser, return_value=tiling):
+        return make()
+
+
+def compile_one(name: str, kind: tuple, tiling: Any, target: GPUTarget) -> dict[str, int]:
+    family = FAMILIES[name]
+    make, _ = family.prepare(*kind, 2, 64, torch.device("cpu"))
+    return _launch(family, make, tiling).variant().resources(target)
+
+
+def _time(family: Family, kind: tuple, size: tuple, tilings: list) -> list[float]:
+    make, tensors = family.prepare(*kind, *size, GPU)
+    calls = {str(index): partial(_launch(family, make, tiling), tensors) for index, tiling in enumerate(tilings)}
+    return [round(timing.seconds * 1e6, 1) for timing in time_interleaved(calls, GPU, graphs=True, seconds=0.002).values()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tilings", description=__doc__)
-    parser.add_argument("--slots", type=int, nargs="+", default=SLOTS)
-    parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
-    parser.add_argument("--out", type=Path, help="a file for every time measured")
+    parser.add_argument("--kernels", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--out", type=Path, help="a file to which every time measured is appended")
     arguments = parser.parse_args()
-    kinds = [
-        Workload(2, slots, 2, 4, width, dtype, backward=backward)
-        for backward, dtype, width, slots in product(
-            (False, True), ("bfloat16", "float32"), arguments.widths, arguments.slots
-        )
-    ]
-    target = driver.active.get_current_target()
+    target, room = driver.active.get_current_target(), torch.cuda.get_device_properties(GPU).shared_memory_per_block_optin
+    kinds = [(name, kind) for name in arguments.kernels for kind in FAMILIES[name].kinds]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(_compile, kind, tiling, target) for kind in kinds for tiling in candidates(kind)]:
-            job.result()
-    for kind in kinds:
-        shapes = [replace(kind, batch=batch, memory=memory) for batch, memory in product(BATCHES, MEMORIES)]
-        times = [_time(shape) for shape in shapes]
-        scores = {tiling: geometric_mean(each[tiling] / min(each.values()) for each in times) for tiling in times[0]}
-        best = min(scores, key=scores.__getitem__)
-        print(
-            kind.dtype,
-            f"N={kind.slots} E={kind.width}",
-            "backward" if kind.backward else "forward",
-            best,
-            f"{scores[best]:.2f}",
-            *(f"{each[best]:.1f}" for each in times),
-            flush=True,
-        )
+        jobs = [
+            {tiling: pool.submit(compile_one, name, kind, tiling, target) for tiling in [None, *FAMILIES[name].candidates(*kind)]}
+            for name, kind in kinds
+        ]
+    for (name, kind), compiled in zip(kinds, jobs, strict=True):
+        tilings = [tiling for tiling, job in compiled.items() if not job.exception() and job.result()["shared"] <= room]
+        times = [_time(FAMILIES[name], kind, size, tilings) for size in FAMILIES[name].sizes]
+        scores = [geometric_mean(each[index] / min(each) for each in times) for index in range(len(tilings))]
+        print(name, *kind, f"in use: {scores[0]:.2f}; best: {min(scores):.2f}, {tilings[scores.index(min(scores))]}", flush=True)
         if arguments.out:
+            rows = [(tiling, compiled[tiling].result(), score, each) for tiling, score, each in zip(tilings, scores, zip(*times, strict=True), strict=True)]
             with arguments.out.open("a") as file:
-                for shape, each in zip(shapes, times, strict=True):
-                    print(json.dumps({"case": asdict(shape), "microseconds": list(each.items())}), file=file)
+                print(json.dumps({"kernel": name, "kind": list(map(str, kind)), "rows": rows}), file=file)
 
 
 if __name__ == "__main__":

@@ -16,26 +16,24 @@ class Arguments {
   static constexpr Index kAny = -1;
   using Shape = std::initializer_list<Index>;
 
-  explicit Arguments(const pybind11::list& capsules) : capsules_(capsules) {}
+  explicit Arguments(const pybind11::list& capsules, bool float32_only = false)
+      : capsules_(capsules), seen_floats_(float32_only) {}
 
   // The floating-point tensors of a call share the dtype of the first.
-  Tensor floats(const char* name, Shape shape, bool wanted) {
+  Tensor floats(const char* name, Shape shape, bool wanted = true) {
     Tensor tensor = next(name, shape);
     if (tensor.present != wanted) fail(name, wanted ? "is missing" : "was not expected");
     return same_floats(name, tensor);
   }
   Tensor optional_floats(const char* name, Shape shape) { return same_floats(name, next(name, shape)); }
 
-  Tensor output(const char* name, Shape shape, bool wanted) {
-    Tensor tensor = floats(name, shape, wanted);
-    Index dense = 1;
-    for (int axis = tensor.ndim - 1; axis >= 0; --axis) dense *= tensor.shape[axis];
-    if (dense == 0) return tensor;
-    for (int axis = 0; axis < tensor.ndim; ++axis) {
-      dense /= tensor.shape[axis];
-      if (tensor.shape[axis] > 1 && tensor.stride[axis] != dense) fail(name, "must be contiguous");
-    }
-    return tensor;
+  Tensor dense(const char* name, Shape shape, bool wanted = true) { return expect_dense(name, floats(name, shape, wanted)); }
+  Tensor optional_dense(const char* name, Shape shape) { return expect_dense(name, optional_floats(name, shape)); }
+
+  Tensor required(const char* name, Shape shape, Dtype dtype, bool wanted = true) {
+    Tensor tensor = optional(name, shape, {dtype});
+    if (tensor.present != wanted) fail(name, wanted ? "is missing" : "was not expected");
+    return expect_dense(name, tensor);
   }
 
   Tensor optional(const char* name, Shape shape, std::initializer_list<Dtype> dtypes) {
@@ -83,6 +81,7 @@ class Arguments {
       const Index size = tensor.shape[axis] = packed->shape[axis], wanted = shape.begin()[axis];
       if (wanted != kAny && size != wanted) fail(name, "has the wrong shape");
       tensor.stride[axis] = packed->strides ? packed->strides[axis] : elements;
+      if (size <= 1) tensor.stride[axis] = elements;  // it is arbitrary, and kernels may assume the usual one
       elements *= size;
     }
     const int last = tensor.ndim - 1;
@@ -104,6 +103,16 @@ class Arguments {
     }
   }
 
+  static Tensor expect_dense(const char* name, const Tensor& tensor) {
+    Index dense = 1;
+    for (int axis = 0; axis < tensor.ndim; ++axis) dense *= tensor.shape[axis];
+    for (int axis = 0; dense && axis < tensor.ndim; ++axis) {
+      dense /= tensor.shape[axis];
+      if (tensor.shape[axis] > 1 && tensor.stride[axis] != dense) fail(name, "must be contiguous");
+    }
+    return tensor;
+  }
+
   Tensor same_floats(const char* name, const Tensor& tensor) {
     if (!tensor) return tensor;
     if (tensor.dtype > Dtype::BFloat16 || (seen_floats_ && tensor.dtype != floats_)) fail(name, "has the wrong dtype");
@@ -114,7 +123,7 @@ class Arguments {
 
   const pybind11::list& capsules_;
   std::size_t position_ = 0;
-  bool seen_floats_ = false;
+  bool seen_floats_;
   Dtype floats_ = Dtype::Float32;
 };
 

@@ -10,6 +10,7 @@ struct TimeSpace {
   Index batch, length, slots, heads, width;
   Dtype dtype;
   bool all_slots;
+  Index window;
   float scale;
   int threads;
   Dropout dropout;
@@ -25,11 +26,75 @@ struct TimeSpaceGrads {
   Tensor q_time, keys, values, q, k, v, age_keys, age_values;
 };
 
+// A training step's attention, which also adds the frame `k_time`, `v_time` to a copy of the old ring.
+struct Append {
+  Tensor k_time, v_time, old_keys, old_values, old_counts;
+};
+
+struct AppendGrads {
+  Tensor later_keys, later_values;  // incoming, of the new ring
+  Tensor k_time, v_time;
+};
+
+// out = a x b, [rows, columns], where either factor may be stored transposed.
+struct Matmul {
+  Index rows, inner, columns;
+  bool a_transposed, b_transposed, adds, relu;
+  int threads;
+  Tensor a, b, bias, out;
+};
+
+// The sum over branches of LN(x + y + bias).
+struct ResidualNorm {
+  struct Branch {
+    Tensor y, bias, gain, shift, d_y;
+  };
+  Index rows, width;
+  int branches, threads;
+  float eps;
+  Tensor x, out, d_out, d_x, partial;
+  Branch branch[2];
+};
+
+// The block in inference. `attention` holds the sizes, the ring, the count and the mask.
+struct Rollout {
+  struct Pair {
+    Tensor weight, bias;
+  };
+  TimeSpace attention;
+  Index frames, steps, dim, hidden;
+  bool pre_norm, single_residual;
+  float eps;
+  Tensor clip, out;
+  Pair in, space, time, up, down, space_norm, mlp_norm, time_norm, memory_norm;
+};
+
+// The tensors are those of `statm_kernels.ops.slot`.
+struct Slots {
+  Index batch, slots, positions, width;
+  Dtype dtype;
+  float scale, weight_epsilon, total_epsilon, norm_eps;
+  int threads;
+  Tensor q, k, v, norm_weight, norm_bias, slot_mask;
+  Tensor out, masks, kept;  // in the backward pass, `out` and `masks` are their incoming gradients
+  Tensor d_q, d_k, d_v, d_norm_weight, d_norm_bias;
+};
+
 struct Kernels {
   const char* name;
   void (*time_space_forward)(const TimeSpace&, const TimeSpaceOutputs&);
   void (*time_space_backward)(const TimeSpace&, const TimeSpaceGrads&);
+  void (*step_forward)(const TimeSpace&, const Append&, const TimeSpaceOutputs&);
+  void (*step_backward)(const TimeSpace&, const TimeSpaceGrads&, const AppendGrads&);
+  void (*matmul)(const Matmul&);
+  void (*norm_forward)(const ResidualNorm&);
+  void (*norm_backward)(const ResidualNorm&);
+  void (*rollout)(const Rollout&);
+  void (*slot_forward)(const Slots&);
+  void (*slot_backward)(const Slots&);
 };
+
+const Kernels& active_kernels();
 
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }

@@ -19,6 +19,12 @@ struct Tensor {
   Index stride[5] = {};
 
   explicit operator bool() const { return present; }
+  float* floats() const { return static_cast<float*>(data); }
+
+  // Block `index` of packed rows, seen as [B, N, H, E].
+  Tensor block(Index index, Index batch, Index slots, Index heads, Index width) const {
+    return {true, floats() + index * heads * width, dtype, 4, {batch, slots, heads, width}, {slots * stride[0], stride[0], width, 1}};
+  }
 };
 
 struct Dropout {

@@ -6,7 +6,20 @@ Shapes: B batch, T frames, L memory entries, N slots, D slot width, H heads, E h
 from statm_kernels.attention import TimeSpaceAttention
 from statm_kernels.backend import FallbackWarning, use_backend
 from statm_kernels.block import STATM
+from statm_kernels.corrector import SlotAttention
 from statm_kernels.memory import RingMemory
+from statm_kernels.ops.slot import slot_attention
 from statm_kernels.ops.time_space import time_space_attention
+from statm_kernels.predictor import StatefulPredictor
 
-__all__ = ["STATM", "FallbackWarning", "RingMemory", "TimeSpaceAttention", "time_space_attention", "use_backend"]
+__all__ = [
+    "STATM",
+    "FallbackWarning",
+    "RingMemory",
+    "SlotAttention",
+    "StatefulPredictor",
+    "TimeSpaceAttention",
+    "slot_attention",
+    "time_space_attention",
+    "use_backend",
+]

@@ -1,19 +1,44 @@
 """`TimeSpaceAttention`: projections, memory and op, as `nn.MultiheadAttention` is for plain attention."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.initializers import dense
-from statm_kernels.memory import RingMemory
+from statm_kernels.memory import RingMemory, given_or_new
 from statm_kernels.ops.checks import expect_choice, expect_mask, expect_positive, expect_probability, expect_shape
-from statm_kernels.ops.fused_op import autocast_dtype
+from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.time_space import time_space_attention
+from statm_kernels.ops.time_space.clip import clip_attention
 
 # The blocks of rows in `in_proj`. They are stored packed, so that a step is one matrix product.
 _Q, _K, _V, _Q_TIME, _K_TIME, _V_TIME, _END = range(7)
+
+
+class _Clip(NamedTuple):
+    """Takes the place of the memory when the batch is a whole clip, [T * B, N, D], frame by frame."""
+
+    frames: int
+
+
+def over_clip(step: Callable[..., tuple], clip: Tensor, dim: int, slot_mask: Tensor | None, **keywords: Any) -> Tensor:
+    """Run `step`, a layer built on `TimeSpaceAttention`, on all frames of `clip` at once."""
+    expect_clip(clip, dim)
+    frames = clip.shape[1]
+    if slot_mask is not None:
+        expect_mask("slot_mask", slot_mask, "BN", clip[:, 0])
+        slot_mask = slot_mask.repeat(frames, 1)
+    out, _ = step(clip.transpose(0, 1).flatten(0, 1), _Clip(frames), slot_mask=slot_mask, **keywords)
+    return out.unflatten(0, (frames, len(clip))).transpose(0, 1).contiguous()
+
+
+def expect_clip(clip: Tensor, dim: int) -> None:
+    expect_shape("clip", clip, "BTND", (None, None, None, dim))
+    if clip.shape[1] == 0:
+        raise ValueError("clip must have at least one frame")
 
 
 class TimeSpaceAttention(nn.Module):
@@ -75,7 +100,7 @@ class TimeSpaceAttention(nn.Module):
             separate: do not add the branches.
         """
         if self.temporal is None:
-            if separate or any(x is not None for x in (memory, time_query, entry, age_codes)):
+            if separate or isinstance(memory, RingMemory) or any(x is not None for x in (time_query, entry, age_codes)):
                 raise ValueError("this layer has no temporal attention, so it takes only slots and slot_mask")
             return self.space(slots, slot_mask=slot_mask), None
         options = self._options(slots, slot_mask, age_codes)
@@ -86,9 +111,7 @@ class TimeSpaceAttention(nn.Module):
             q_time, k_time, v_time = self._project_time(
                 slots if time_query is None else time_query, slots if entry is None else entry
             )
-        memory = self._remember(memory, k_time, v_time)
-        keys, values, count = memory.tensors()
-        time, space = time_space_attention(q_time, keys, values, q, k, v, count=count, separate=True, **options)
+        (time, space), memory = self._attend(memory, (q_time, k_time, v_time), (q, k, v), options)
         time, space = self.time_out(time.flatten(2)), self.space_out(space.flatten(2))
         return ((time, space) if separate else time + space), memory
 
@@ -111,11 +134,31 @@ class TimeSpaceAttention(nn.Module):
         if self.temporal is None:
             raise ValueError("this layer has no temporal attention")
         options = self._options(slots, slot_mask, age_codes)
-        q_time, k_time, v_time = self._project_time(slots, slots if entry is None else entry)
-        memory = self._remember(memory, k_time, v_time)
-        keys, values, count = memory.tensors()
-        out = time_space_attention(q_time, keys, values, None, None, None, count=count, **options)
+        (out, _), memory = self._attend(memory, self._project_time(slots, slots if entry is None else entry), None, options)
         return self.time_out(out.flatten(2)), memory
+
+    def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None, age_codes: Tensor | None = None) -> Tensor:
+        """All frames of `clip`, [B, T, N, D], at once: the same as T steps from an empty memory."""
+        return over_clip(self, clip, self.dim, slot_mask, age_codes=age_codes)
+
+    @torch.no_grad()
+    def load_multihead(self, source: nn.MultiheadAttention, branch: str = "space") -> None:
+        """Copy the weights of an ordinary self-attention layer into the "space" or the "time" branch."""
+        expect_choice("branch", branch, ("space", "time") if self.temporal else ("space",))
+        if source.in_proj_weight is None or source.bias_k is not None or source.add_zero_attn:
+            raise ValueError("kdim, vdim, add_bias_kv and add_zero_attn have no counterpart in this layer")
+        if (source.embed_dim, source.embed_dim, source.num_heads) != (self.dim, self.qkv_dim, self.heads):
+            raise ValueError(
+                f"the source has width {source.embed_dim} and {source.num_heads} heads, "
+                f"but this layer has dim={self.dim}, qkv_dim={self.qkv_dim} and heads={self.heads}"
+            )
+        if source.in_proj_bias is not None and self.in_proj.bias is None:
+            raise ValueError("the source has biases, but this layer was built with bias=False")
+        first, out = (_Q, self.space_out) if branch == "space" else (_Q_TIME, self.time_out)
+        rows = slice(first * self.qkv_dim, (first + 3) * self.qkv_dim)
+        self.in_proj.weight[rows], out.weight[:] = source.in_proj_weight, source.out_proj.weight
+        if self.in_proj.bias is not None:
+            self.in_proj.bias[rows], out.bias[:] = (0, 0) if source.in_proj_bias is None else (source.in_proj_bias, source.out_proj.bias)
 
     def empty_memory(self, slots: Tensor) -> RingMemory:
         """A memory shaped for frames like `slots`. Starting from it, not from None, saves a compiled step one graph."""
@@ -143,10 +186,21 @@ class TimeSpaceAttention(nn.Module):
         expect_shape("entry", entry, "BND", query.shape)
         return *self._project("time_query", query, _Q_TIME, _K_TIME), *self._project("entry", entry, _K_TIME, _END)
 
-    def _remember(self, memory: RingMemory | None, k_time: Tensor, v_time: Tensor) -> RingMemory:
-        if not isinstance(memory, RingMemory | None):
-            raise TypeError(f"memory must be a RingMemory or None, got {type(memory).__name__}")
-        return (RingMemory(self.capacity) if memory is None else memory).append(k_time, v_time)
+    def _attend(self, memory: Any, time: tuple, space: tuple | None, options: dict[str, Any]) -> tuple[tuple, Any]:
+        """Both branches from their q, k and v, before the output projections; and the next memory."""
+        if isinstance(memory, _Clip):
+            in_space = {name: value for name, value in options.items() if not name.startswith("age_")}
+            across = None if space is None else time_space_attention(None, None, None, *space, **in_space)
+            return (clip_attention(*time, memory.frames, self.capacity, **options), across), memory
+        memory = given_or_new(memory, self.capacity)
+        aged = "age_keys" in options
+        if aged and memory.capacity != self.capacity:
+            raise ValueError(f"age_codes are for a capacity of {self.capacity}, but the memory's is {memory.capacity}")
+        memory = memory.append(*time[1:], compact=not aged)
+        keys, values, count = memory.stored()
+        if space is None:
+            return (time_space_attention(time[0], keys, values, None, None, None, count=count, **options), None), memory
+        return time_space_attention(time[0], keys, values, *space, count=count, separate=True, **options), memory
 
     def _options(self, slots: Tensor, slot_mask: Tensor | None, age_codes: Tensor | None) -> dict[str, Any]:
         """The op's keywords. They are checked here, before a stream is written."""

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.attention import TimeSpaceAttention
+from statm_kernels.attention import TimeSpaceAttention, expect_clip, over_clip
+from statm_kernels.fusion import plan_for
 from statm_kernels.initializers import dense, layer_norm
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
@@ -71,6 +72,47 @@ class STATM(nn.Module):
         self, slots: Tensor, memory: RingMemory | None = None, *, slot_mask: Tensor | None = None
     ) -> tuple[Tensor, RingMemory | None]:
         """One frame, [B, N, D]. Returns the prediction and the memory with that frame in it; None starts a clip."""
+        if fused := plan_for(self, slots, slot_mask):
+            result = fused[0].step(slots, memory, self._modules["attention"].capacity, slot_mask, fused[1])  # type: ignore[union-attr]
+            if result is not None:
+                return result
+        return self._composed(slots, memory, slot_mask)
+
+    def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
+        """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
+        expect_clip(clip, self.attention.dim)
+        if fused := plan_for(self, clip, slot_mask):
+            result = fused[0].sequence(clip, self.capacity, slot_mask, fused[1])
+            if result is not None:
+                return result
+        return over_clip(self._composed, clip, self.attention.dim, slot_mask)
+
+    def rollout(self, clip: Tensor, steps: int, *, slot_mask: Tensor | None = None) -> Tensor:
+        """The `steps` frames after `clip`, [B, steps, N, D], each prediction being fed back as the next frame."""
+        expect_positive(steps=steps)
+        expect_clip(clip, self.attention.dim)
+        if fused := plan_for(self, clip, slot_mask):
+            result = fused[0].rollout(clip, steps, self.capacity, slot_mask, fused[1])
+            if result is not None:
+                return result
+        memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
+        # A frame's keys and values depend on that frame alone, so older frames than the memory holds do not matter.
+        for slots in clip[:, -(self.capacity or clip.shape[1]) :].unbind(1):
+            predicted, memory = self(slots, memory, slot_mask=slot_mask)
+        future = [predicted]
+        for _ in range(steps - 1):
+            predicted, memory = self(predicted, memory, slot_mask=slot_mask)
+            future.append(predicted)
+        return torch.stack(future, dim=1)
+
+    def empty_memory(self, slots: Tensor) -> RingMemory:
+        """A memory shaped for frames like `slots`; see `TimeSpaceAttention.empty_memory`."""
+        return self.attention.empty_memory(slots)
+
+    def extra_repr(self) -> str:
+        return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
+
+    def _composed(self, slots: Tensor, memory: RingMemory | None, slot_mask: Tensor | None) -> tuple[Tensor, RingMemory | None]:
         expect_shape("slots", slots, "BND", (None, None, self.attention.dim))
         entry = slots if self.memory_norm is None else self.memory_norm(slots)
         if self.fusion == "t+s":
@@ -83,38 +125,6 @@ class STATM(nn.Module):
         else:
             mixed, memory = self._space(slots, slot_mask), None
         return self._after(self.mlp_norm, mixed + self.mlp(self._before(self.mlp_norm, mixed))), memory
-
-    def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
-        """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
-        return torch.stack(self._observe(clip, slot_mask)[0], dim=1)
-
-    def rollout(self, clip: Tensor, steps: int, *, slot_mask: Tensor | None = None) -> Tensor:
-        """The `steps` frames after `clip`, [B, steps, N, D], each prediction being fed back as the next frame."""
-        expect_positive(steps=steps)
-        predictions, memory = self._observe(clip, slot_mask)
-        future = predictions[-1:]
-        for _ in range(steps - 1):
-            predicted, memory = self(future[-1], memory, slot_mask=slot_mask)
-            future.append(predicted)
-        return torch.stack(future, dim=1)
-
-    def empty_memory(self, slots: Tensor) -> RingMemory:
-        """A memory shaped for frames like `slots`; see `TimeSpaceAttention.empty_memory`."""
-        return self.attention.empty_memory(slots)
-
-    def extra_repr(self) -> str:
-        return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
-
-    def _observe(self, clip: Tensor, slot_mask: Tensor | None) -> tuple[list[Tensor], RingMemory | None]:
-        expect_shape("clip", clip, "BTND", (None, None, None, self.attention.dim))
-        if clip.shape[1] == 0:
-            raise ValueError("clip must have at least one frame")
-        memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
-        predictions = []
-        for slots in clip.unbind(1):
-            predicted, memory = self(slots, memory, slot_mask=slot_mask)
-            predictions.append(predicted)
-        return predictions, memory
 
     def _before(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         return norm(x) if norm is not None and self.norm == "pre" else x

@@ -1,15 +1,15 @@
 """The memory of past frames: a ring of projected keys and values."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils import _pytree
 
 from statm_kernels.ops.checks import expect_mask, expect_positive, expect_shape
-from statm_kernels.ops.fused_op import autocast_dtype
+from statm_kernels.ops.layout_cache import autocast_dtype
 
 
 class RingMemory:
@@ -24,7 +24,10 @@ class RingMemory:
             expect_positive(capacity=capacity)
         self.capacity = capacity
         self.is_stream = False
+        # The layers store a ring that is not yet full without its unwritten end, which spares copying that.
         self._tensors: tuple[Tensor, Tensor, Tensor] | None = None
+        # Where the fused block's steps note their weight gradients.
+        self.tape: Any = None
         self._written_without_grad = False
         # For an unlimited stream: a bound on `count` that is known without reading the device.
         self._most_frames = 0
@@ -35,7 +38,7 @@ class RingMemory:
         expect_shape("keys", keys, "BLNHE", [None] * 5)
         expect_shape("values", values, "BLNHE", keys.shape)
         expect_shape("count", count, "B", keys.shape[:1])
-        return cls(None if unlimited else int(keys.shape[1]))._holding(keys, values, count.long())
+        return cls(None if unlimited else int(keys.shape[1]))._holding(keys.contiguous(), values.contiguous(), count.long().contiguous())
 
     @classmethod
     def empty(
@@ -62,7 +65,10 @@ class RingMemory:
         """`(keys, values, count)`, for code that only follows tensors, such as a reentrant checkpoint."""
         if self._tensors is None:
             raise RuntimeError("this memory has no frame yet, and so no shape; append one first")
-        return self._tensors
+        keys, values, count = self._tensors
+        if self.capacity is None or keys.shape[1] == self.capacity:
+            return self._tensors
+        return _lengthened(keys, self.capacity), _lengthened(values, self.capacity), count
 
     @property
     def keys(self) -> Tensor:
@@ -76,21 +82,26 @@ class RingMemory:
     @property
     def count(self) -> Tensor:
         """[B], the frames written since each sample's last reset."""
-        return self.tensors()[2]
+        return (self._tensors or self.tensors())[2]
 
-    def append(self, k: Tensor, v: Tensor) -> "RingMemory":
-        """Add a frame's keys and values, each [B, N, H, E], over the oldest frame if the ring is full."""
-        keys, values, count = self._rings_for(k, v)
+    def append(self, k: Tensor, v: Tensor, *, compact: bool = False) -> "RingMemory":
+        """Add a frame's keys and values, each [B, N, H, E], over the oldest frame if the ring is full.
+
+        `compact` is for callers that read `stored()` and not `keys` and `values`.
+        """
+        expect_shape("k", k, "BNHE", [None] * 4)
+        expect_shape("v", v, "BNHE", k.shape)
+        self.check_grad_mode(k.requires_grad or v.requires_grad)
+        for name, frame in (("k", k), ("v", v)):
+            self._check_frame(name, frame, k[:, None] if self._tensors is None else self._tensors[0])
+        # A compiled step must see the same shapes at every frame.
+        memory = self.with_room(k.shape, k.dtype, k.device, compact and not torch.compiler.is_compiling())
+        keys, values, count = memory.stored()
         where = (torch.arange(len(count), device=count.device), count % keys.shape[1])
-        k, v = k.to(keys.dtype), v.to(keys.dtype)
-        if not self.is_stream:
-            memory = self._holding(keys.index_put(where, k), values.index_put(where, v), count + 1)
-            memory._written_without_grad = not torch.is_grad_enabled()
-            return memory
-        keys.index_put_(where, k)
-        values.index_put_(where, v)
+        keys.index_put_(where, k.to(keys.dtype))
+        values.index_put_(where, v.to(keys.dtype))
         count.add_(1)
-        return self
+        return memory
 
     def reset(self, mask: Tensor | None = None) -> "RingMemory":
         """Forget the samples where `mask`, bool [B], is True; all of them by default."""
@@ -121,57 +132,82 @@ class RingMemory:
         """The same frames, cut off from autograd, as for truncated backpropagation."""
         if self._tensors is None or self.is_stream:
             return self
-        return self._holding(self.keys.detach(), self.values.detach(), self.count)
+        return self._holding(*(x.detach() for x in self._tensors))
 
     def clone(self) -> "RingMemory":
         """An independent copy. This is how a stream is forked."""
         memory = copy.copy(self)
         if self._tensors is not None:
-            memory._tensors = (self.keys.clone(), self.values.clone(), self.count.clone())
-            memory._written_without_grad |= self.keys.requires_grad and not torch.is_grad_enabled()
+            memory._tensors = (self._tensors[0].clone(), self._tensors[1].clone(), self._tensors[2].clone())
+            memory._written_without_grad |= self._tensors[0].requires_grad and not torch.is_grad_enabled()
         return memory
 
     def stream(self) -> "RingMemory":
         """A copy for inference, which `append` and `reset` change in place, with no host read."""
         memory = self.detach().clone()
         memory.is_stream = True
-        if self._tensors is not None and self.capacity is None:
-            memory._most_frames = self.keys.shape[1]
+        if self._tensors is not None:
+            memory._tensors = memory.tensors()
+            memory._most_frames = memory._tensors[0].shape[1] if self.capacity is None else 0
         return memory
 
     def __repr__(self) -> str:
         shape = None if self._tensors is None else list(self.keys.shape)
         return f"RingMemory(capacity={self.capacity}, shape={shape}, is_stream={self.is_stream})"
 
+    # The rest is for the layers, whose kernels write a frame themselves.
+
+    def stored(self) -> Any:
+        """Like `tensors()`, but the ring may lack its unwritten end. Three Nones before the first frame."""
+        return self._tensors or (None, None, None)
+
+    def takes(self, frame: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether the ring is of exactly this kind."""
+        if self._tensors is None:
+            return True
+        keys, values, count = self._tensors
+        shape = keys.shape
+        alike = values.shape == shape and keys.dtype == values.dtype == dtype and count.dtype == torch.int64
+        fits = (shape[0], *shape[2:]) == frame and count.shape == shape[:1] and keys.device == values.device == count.device == device
+        return alike and fits and keys.is_contiguous() and values.is_contiguous() and count.is_contiguous()
+
+    def next_length(self) -> int:
+        """Of the shortest ring that holds one more frame."""
+        length = 1 if self._tensors is None else self._tensors[0].shape[1] + 1
+        return length if self.capacity is None else min(length, self.capacity)
+
+    def successor(self, keys: Tensor, values: Tensor, count: Tensor, tape: Any = None) -> "RingMemory":
+        memory = self._holding(keys, values, count)
+        memory.tape, memory._written_without_grad = tape, not torch.is_grad_enabled()
+        return memory
+
+    def with_room(self, frame: Sequence[int], dtype: torch.dtype, device: torch.device, compact: bool) -> "RingMemory":
+        """The memory into whose tensors the next frame is to be written: a copy, unless this is a stream."""
+        if self.is_stream and self._tensors is not None and self.capacity is not None:
+            return self
+        if self._tensors is None:
+            keys = values = torch.empty(frame[0], 0, *frame[1:], dtype=dtype, device=device)
+            count = torch.zeros(frame[0], dtype=torch.int64, device=device)
+        else:
+            keys, values, count = self._tensors
+        if not self.is_stream:
+            length = self.next_length() if compact or self.capacity is None else self.capacity
+            return self.successor(_lengthened(keys, length), _lengthened(values, length), count.clone())
+        if self.capacity is None and keys.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("an unlimited stream grows, so it cannot be captured; give it a capacity")
+        if self._most_frames >= keys.shape[1]:
+            length = self.capacity or max(1, 2 * keys.shape[1])  # doubling keeps the cost per frame constant
+            self._tensors = _lengthened(keys, length), _lengthened(values, length), count
+        if self.capacity is None:
+            self._most_frames += 1
+        return self
+
     def _holding(self, keys: Tensor, values: Tensor, count: Tensor) -> "RingMemory":
         memory = RingMemory(self.capacity)
         memory._tensors = (keys, values, count)
         return memory
 
-    def _rings_for(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The tensors to write the frame `k`, `v` into, once it is clear that it may be written."""
-        expect_shape("k", k, "BNHE", [None] * 4)
-        expect_shape("v", v, "BNHE", k.shape)
-        self._check_grad_mode(k.requires_grad or v.requires_grad)
-        if self._tensors is None:
-            shape = (k.shape[0], self.capacity or 0, *k.shape[1:])
-            keys, values, count = k.new_zeros(shape), k.new_zeros(shape), k.new_zeros(shape[:1], dtype=torch.int64)
-        else:
-            keys, values, count = self._tensors
-        for name, frame in (("k", k), ("v", v)):
-            self._check_frame(name, frame, keys)
-        if self.capacity is None and not (self.is_stream and self._most_frames < keys.shape[1]):
-            if self.is_stream and keys.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("an unlimited stream grows, so it cannot be captured; give it a capacity")
-            # A stream doubles, which keeps the cost of copying constant per frame.
-            padding = (0, 0, 0, 0, 0, 0, 0, max(keys.shape[1], 1) if self.is_stream else 1)
-            keys, values = functional.pad(keys, padding), functional.pad(values, padding)
-        if self.is_stream and (self._tensors is None or self.capacity is None):
-            self._tensors = (keys, values, count)
-            self._most_frames += 1
-        return keys, values, count
-
-    def _check_grad_mode(self, frame_needs_grad: bool) -> None:
+    def check_grad_mode(self, frame_needs_grad: bool) -> None:
         if not torch.is_grad_enabled():
             return
         if self.is_stream and frame_needs_grad:
@@ -197,6 +233,19 @@ class RingMemory:
             raise ValueError(f"the memory is on {ring.device}, but {name} is on {frame.device}")
         if frame.dtype != ring.dtype and autocast_dtype(ring.device.type) is None:
             raise TypeError(f"the memory holds {ring.dtype}, but {name} is {frame.dtype}")
+
+
+def given_or_new(memory: RingMemory | None, capacity: int | None) -> RingMemory:
+    if memory is not None and not isinstance(memory, RingMemory):
+        raise TypeError(f"memory must be a RingMemory or None, got {type(memory).__name__}")
+    return RingMemory(capacity) if memory is None else memory
+
+
+def _lengthened(ring: Tensor, length: int) -> Tensor:
+    """A copy with zeros at the end."""
+    if length == ring.shape[1]:
+        return ring.clone()
+    return torch.cat([ring, ring.new_zeros(ring.shape[0], length - ring.shape[1], *ring.shape[2:])], 1)
 
 
 def _flatten(memory: RingMemory) -> tuple[list[Tensor], tuple]:

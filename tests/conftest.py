@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 from statm_kernels import backend as backends
 from statm_kernels import use_backend
-from statm_kernels.ops import fused_op
+from statm_kernels.ops import buffers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -52,9 +52,9 @@ def _poisoned_buffers():
     """Every buffer handed to a kernel starts as NaN, so a cell left unwritten fails whichever test meets it."""
 
     def poisoned(allocate):
-        return lambda *buffer: allocate(*buffer).fill_(torch.nan)
+        return lambda *buffer: allocate(*buffer).fill_(torch.nan if buffer[2].is_floating_point else -1)
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
-            patch.setattr(fused_op, name, poisoned(getattr(fused_op, name)))
+            patch.setattr(buffers, name, poisoned(getattr(buffers, name)))
         yield

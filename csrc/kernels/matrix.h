@@ -20,6 +20,10 @@ STATM_INLINE void unpack_row(To* to, const float* from, Index width) {
   for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column), count); });
 }
 
+STATM_INLINE void copy_row(float* to, const float* from, Index width) {
+  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column, count), count); });
+}
+
 template <class T>
 STATM_INLINE void clear(T* to, Index count) {
   if (count > 0) std::memset(to, 0, count * sizeof(T));
@@ -41,6 +45,22 @@ void pack_transposed(float* to, const From* from, Index row_stride, Index rows, 
   }
 }
 
+// Centres each column of a [rows, columns] matrix. Gives the means, and one over the deviations.
+inline void centre_columns(float* matrix, Index rows, Index columns, float eps, float* means, float* inverses) {
+  for (Index column = 0; column < columns; column += kLanes) {
+    Vec sum{}, squares{};
+    for (Index row = 0; row < rows; ++row) sum += load(matrix + row * columns + column);
+    const Vec mean = sum / float(rows);
+    for (Index row = 0; row < rows; ++row) {
+      const Vec centred = load(matrix + row * columns + column) - mean;
+      store(matrix + row * columns + column, centred);
+      squares += centred * centred;
+    }
+    store(means + column, mean);
+    store(inverses + column, inverse_root(squares / float(rows) + eps));
+  }
+}
+
 // The left factor of a product. Its entries are broadcast one by one, so it may be read in any order.
 struct Factor {
   const float* data;
@@ -55,6 +75,7 @@ struct Product {
   const float* right;
   Index right_pitch;
   Index rows, inner, columns;
+  bool adds = false;  // to what `out` holds
 
   void compute() const {
     constexpr int kWidest = kRegisters == 32 ? 4 : 2;
@@ -74,7 +95,13 @@ struct Product {
   void tile(Index row, Index column) const {
     if constexpr (kRows > 1)
       if (row + kRows > rows) return tile<kRows - 1, kVectors>(row, column);
-    Vec sums[kRows][kVectors] = {};
+    float* const corner = out + row * out_pitch + column;
+    const Index pitch = out_pitch;
+    Vec sums[kRows][kVectors];
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+      for (int c = 0; c < kVectors; ++c) sums[r][c] = adds ? load(corner + r * pitch + c * kLanes) : Vec{};
     const float *a = left.data + row * left.row_stride, *b = right + column;
     for (Index i = 0; i < inner; ++i, a += left.inner_stride, b += right_pitch) {
 #pragma GCC unroll 8
@@ -84,8 +111,6 @@ struct Product {
         for (int c = 0; c < kVectors; ++c) sums[r][c] = multiply_add(entry, load(b + c * kLanes), sums[r][c]);
       }
     }
-    float* const corner = out + row * out_pitch + column;
-    const Index pitch = out_pitch;
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4

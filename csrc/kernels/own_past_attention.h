@@ -141,6 +141,7 @@ class OwnPastAttention {
 
   // out[position, row] = factors[position, row] * rows[row], and zeros where no frame was written.
   void spread(const View<T>& out, const float* factors, const float* rows) {
+    locate(out);
     const Index count = rows_, width = this->width(), pitch = this->pitch(), filled = ring_.filled;
     const Index* const offsets = offsets_;
     for (Index position = 0; position < ring_.length; ++position, factors += padded(count)) {

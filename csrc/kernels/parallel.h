@@ -36,6 +36,18 @@ class Arena {
   Index used_ = 0;
 };
 
+// Memory for the length of a call, aligned for vectors.
+class Block {
+ public:
+  explicit Block(Index bytes) : memory_(static_cast<char*>(::operator new(bytes + Arena::kAlignment))) {}
+  Block(const Block&) = delete;
+  ~Block() { ::operator delete(memory_); }
+  char* data() const { return memory_ + (-reinterpret_cast<std::uintptr_t>(memory_) & (Arena::kAlignment - 1)); }
+
+ private:
+  char* memory_;
+};
+
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 24'000;
 
@@ -51,10 +63,9 @@ void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
   Arena sizing;
   make_worker(sizing);
   // Allocated out here, where running out of memory can still be an exception.
-  char* memory = static_cast<char*>(::operator new(sizing.used() * threads + Arena::kAlignment));
-  char* aligned = memory + (-reinterpret_cast<std::uintptr_t>(memory) & (Arena::kAlignment - 1));
+  const Block memory(sizing.used() * threads);
   const auto share = [&](Index thread, Index team) {
-    Arena arena(aligned + thread * sizing.used());
+    Arena arena(memory.data() + thread * sizing.used());
     auto worker = make_worker(arena);
     for (Index task = tasks * thread / team; task < tasks * (thread + 1) / team; ++task) run(worker, task);
   };
@@ -65,15 +76,16 @@ void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
   } else
 #endif
     share(0, 1);
-  ::operator delete(memory);
 }
 
 // A large new tensor has no pages yet, and faulting them in 4 KB at a time costs more than computing what goes there.
 inline void prefer_huge_pages([[maybe_unused]] const Tensor& output) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;
-  std::uintptr_t bytes = output.dtype == Dtype::Float32 ? 4 : 2;
-  for (int axis = 0; axis < output.ndim; ++axis) bytes *= output.shape[axis];
+  Index elements = 1;
+  for (int axis = 0; axis < output.ndim; ++axis) elements *= output.shape[axis];
+  if (elements != output.shape[0] * output.stride[0]) return;  // absent, or a view into something larger
+  const std::uintptr_t bytes = elements * (output.dtype == Dtype::Float32 ? 4 : 2);
   const auto start = reinterpret_cast<std::uintptr_t>(output.data), first = (start + kPage - 1) & -kPage;
   if (bytes >= 2 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
 #endif

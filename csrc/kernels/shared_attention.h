@@ -62,7 +62,7 @@ class SharedAttention {
     for (Index slot = 0; a_.dropout.active && slot < queries_; ++slot)
       row_keys_[slot] = dropout_row_key(a_.dropout, (branch.sample * a_.slots + slot) * a_.heads + head);
     times_each_slot(weights_, keys_, branch.query, head);
-    return {weights_, count_, queries_, a_.scale, a_.dropout, row_keys_, numbers_, branch.kind};
+    return {weights_, count_, queries_, a_.scale, a_.dropout, row_keys_, numbers_, branch.kind, a_.window};
   }
 
   // out[key, slot] = entries[key] . frame[slot]

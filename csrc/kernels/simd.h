@@ -153,6 +153,29 @@ STATM_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, kLane...>)
 STATM_INLINE Vec evens(Vec a, Vec b) { return every_other<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 STATM_INLINE Vec odds(Vec a, Vec b) { return every_other<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 
+STATM_INLINE Bits lane_numbers() {
+  Bits numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+STATM_INLINE Vec first_lanes(Vec x, Index count) {
+  return count >= kLanes ? x : lane_numbers() < std::uint32_t(larger(count, 0)) ? x : Vec{};
+}
+
+STATM_INLINE float sum_lanes(Vec x) {
+  for (int lanes = kLanes; lanes > 1; lanes /= 2) x = evens(x, x) + odds(x, x);
+  return x[0];
+}
+
+STATM_INLINE Vec inverse_root(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return 1.f / x;
+}
+
+// NaN passes through.
+STATM_INLINE Vec relu(Vec x) { return x < 0.f ? Vec{} : x; }
+
 // Lane i is the sum of the lanes of `row(i)`: one shuffle tree for all rows, in place of one for each.
 template <int kCount = kLanes, class Row>
 STATM_INLINE Vec sum_each(Row row, int first = 0) {

@@ -25,6 +25,7 @@ struct Softmax {
   const std::uint32_t* row_keys;  // for dropout: of each query
   const Index* key_numbers;  // for dropout: of each key, if that is not its row
   int branch;
+  Index window = 0;  // above 0, query i sees only keys i - window + 1 to i
 
   void forward() const {
     for (Index query = 0; query < queries; query += kLanes) {
@@ -53,12 +54,19 @@ struct Softmax {
   }
 
  private:
+  // In base 2.
+  STATM_INLINE Vec logit(Index key, Index query) const {
+    const Vec x = load(weights + key * queries + query) * (scale * 1.44269504f);
+    if (!window) return x;
+    const Bits distance = lane_numbers() + std::uint32_t(query - key);  // huge for a later key
+    return distance < std::uint32_t(smaller(window, keys)) ? x : splat(-__builtin_inff());
+  }
+
   STATM_INLINE Vec exponentiate(Index query) const {
-    const float to_base_2 = scale * 1.44269504f;
     Vec top = splat(-__builtin_inff()), total{};
-    for (Index key = 0, at = query; key < keys; ++key, at += queries) top = maximum(top, load(weights + at) * to_base_2);
+    for (Index key = 0; key < keys; ++key) top = maximum(top, logit(key, query));
     for (Index key = 0, at = query; key < keys; ++key, at += queries) {
-      const Vec weight = exp2_negative(load(weights + at) * to_base_2 - top);
+      const Vec weight = exp2_negative(logit(key, query) - top);
       store(weights + at, weight);
       total += weight;
     }

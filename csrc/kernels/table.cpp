@@ -1,4 +1,9 @@
 // The one source file of the kernels. CMake compiles it for each instruction set, which STATM_ISA names.
+#include "matmul.h"
+#include "residual_norm.h"
+#include "rollout.h"
+#include "slot_attention.h"
+#include "step.h"
 #include "time_space.h"
 
 #define STATM_QUOTE(name) #name
@@ -6,6 +11,9 @@
 
 namespace statm::STATM_ISA {
 
-const Kernels kernels = {STATM_NAME(STATM_ISA), time_space_forward, time_space_backward};
+const Kernels kernels = {
+    STATM_NAME(STATM_ISA), time_space_forward, time_space_backward, step_forward, step_backward, matmul,
+    norm_forward, norm_backward, rollout, slot_forward, slot_backward,
+};
 
 }  // namespace statm::STATM_ISA

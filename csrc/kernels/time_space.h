@@ -52,16 +52,13 @@ class TimeSpaceWorker {
 };
 
 // Calls `run` with a null pointer to the worker's type. Common widths get unrolled rows.
-template <class Run>
-void with_worker_type(const TimeSpace& a, Run run) {
-  with_dtype(a.dtype, [&](auto element) {
-    using T = decltype(element);
-    if constexpr (kLanes > 4) {
-      if (a.width == 32) return run(static_cast<TimeSpaceWorker<T, 32>*>(nullptr));
-      if (a.width == 64) return run(static_cast<TimeSpaceWorker<T, 64>*>(nullptr));
-    }
-    run(static_cast<TimeSpaceWorker<T, 0>*>(nullptr));
-  });
+template <class T, class Run>
+void with_width([[maybe_unused]] Index width, Run run) {
+  if constexpr (kLanes > 4) {
+    if (width == 32) return run(static_cast<TimeSpaceWorker<T, 32>*>(nullptr));
+    if (width == 64) return run(static_cast<TimeSpaceWorker<T, 64>*>(nullptr));
+  }
+  run(static_cast<TimeSpaceWorker<T, 0>*>(nullptr));
 }
 
 // Calls `run(worker, sample, first head, heads)`. Heads are split only as far as the threads need: together, they
@@ -74,14 +71,15 @@ void for_each_task(const TimeSpace& a, bool training, Run run) {
   const bool balanced = a.batch % threads == 0 || a.batch >= 8 * threads;
   const Index most_heads = balanced ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
   const Index groups = divide_up(a.heads, most_heads);
-  with_worker_type(a, [&](auto* type) {
+  const auto run_all = [&](auto* type) {
     using Worker = std::remove_pointer_t<decltype(type)>;
     const auto make_worker = [&](Arena& arena) { return Worker(a, most_heads, arena, training); };
     parallel_for(a.batch * groups, threads, make_worker, [&](Worker& worker, Index task) {
       const Index first_head = task % groups * most_heads;
       run(worker, task / groups, first_head, smaller(most_heads, a.heads - first_head));
     });
-  });
+  };
+  with_dtype(a.dtype, [&](auto element) { with_width<decltype(element)>(a.width, run_all); });
 }
 
 // An age table's gradient is the ring's, summed over samples and slots by age.

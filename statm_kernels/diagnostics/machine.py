@@ -2,11 +2,12 @@
 
 import importlib.metadata
 import platform
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 
-from statm_kernels.diagnostics.timing import time_interleaved
+from statm_kernels.diagnostics.timing import Call, time_interleaved
 
 
 def default_device() -> torch.device:
@@ -31,6 +32,29 @@ def copy_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
     source = torch.rand(size // 4, device=device)
     target = torch.empty_like(source)
     return 2 * size / time_interleaved({"copy": lambda: target.copy_(source)}, device)["copy"].seconds
+
+
+def matmul_rate(device: torch.device, dtype: str, small: bool = False) -> float:
+    """FLOP per second in a large matrix product. On a CPU torch has two libraries for it, and the faster counts."""
+    size = 64 if small else 8192 if device.type == "cuda" else 1536
+    a, b = torch.randn(2, size, size, dtype=getattr(torch, dtype), device=device)
+    calls: dict[str, Call] = {"mm": lambda: a @ b}
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        calls["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return 2 * size**3 / min(timing.seconds for timing in time_interleaved(calls, device).values())
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that `call` has allocated at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 def _device_name(device: torch.device) -> str:

@@ -73,7 +73,7 @@ def check(
     device = default_device() if device is None else _usable(device)
     workload = Workload(batch, slots, memory, heads, width, dtype)
     inputs = workload.inputs(device)
-    obstacle = OP.obstacle(Inputs(*inputs, *[None] * 5), Options("cs", None, 0.0, False))
+    obstacle = OP.obstacle(Inputs(*inputs, *[None] * 5), Options())
 
     got = _output_and_gradients(inputs)
     with backend.use_backend("reference"):

@@ -35,8 +35,8 @@ def einsum(q_time: Tensor, keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v
 
 
 def sdpa(q_time: Tensor, keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v: Tensor, separate: bool) -> tuple:
-    queries = q_time.view(-1, q.shape[2], 1, q.shape[3])
-    time = scaled_dot_product_attention(queries, keys.flatten(0, 1), values.flatten(0, 1)).view(q.shape)
+    queries = q_time.reshape(-1, q.shape[2], 1, q.shape[3])
+    time = scaled_dot_product_attention(queries, keys.flatten(0, 1), values.flatten(0, 1)).reshape(q.shape)
     return _join(time, scaled_dot_product_attention(q, k, v), separate)
 
 

@@ -3,28 +3,17 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
-from torch.autograd import forward_ad
 
 from statm_kernels import backend
+from statm_kernels.ops.buffers import Buffer
+from statm_kernels.ops.layout_cache import LayoutCache, Tensors, autocast_dtype, is_transformed
 
-Tensors = Sequence[Tensor | None]
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# An unlimited memory brings a new shape with every frame, so the table of routes has to forget.
-_MAX_ROUTES = 4096
-_RECENT_ROUTES = 4
-_PLAIN = (Tensor, torch.nn.Parameter)
-_ABSENT = torch.empty(0, dtype=torch.uint8, device="meta")
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", float | None: "float?"}
-
-
-class Buffer(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class Kernels(Protocol):
@@ -70,55 +59,27 @@ class FusedOp(ABC):
         return []
 
     def __init__(self) -> None:
-        self._routes: dict[tuple, Any] = {}
-        self._recent: dict[tuple, tuple] = {}
+        self._routes, self._plans = LayoutCache(), LayoutCache()
         self._register()
         self.registered = getattr(torch.ops.statm, self.name).default
 
     def __call__(self, inputs: tuple, options: tuple) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling():
-            return self.registered(*inputs, *options, backend.requested)
-        # The dispatcher and the checks cost more than a small kernel, so eager calls remember their route. A guard
-        # compares shapes, strides, dtypes, devices and dispatch modes with those of a recent call.
-        mode = (options, backend.requested, torch.is_grad_enabled(), forward_ad._current_level, _autocast_state())
-        filled = [_ABSENT if x is None else x for x in inputs]
-        for matches, route in self._recent.get(mode, ()):
-            if matches(*filled):
+        if not torch.compiler.is_compiling():
+            route = self._routes.get(inputs, options, self._route)
+            if route is not None:
                 return route(inputs)
-        if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-            return self.registered(*inputs, *options, backend.requested)
-        if _is_transformed():
-            return self._compose(*inputs, *options, backend.requested)
-        key = (mode, *self._layout(inputs))
-        route = self._routes.get(key) or self._remember(key, self._route(self.Inputs(*inputs), self.Options(*options)))
-        if all(type(x) in _PLAIN for x in filled):
-            guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._recent[mode] = ((guard.check, route), *self._recent.get(mode, ())[: _RECENT_ROUTES - 1])
-        return route(inputs)
+            for name, x in zip(self.Inputs._fields, inputs, strict=True):
+                if not isinstance(x, Tensor | None):
+                    raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+            if is_transformed():
+                return self._compose(*inputs, *options, backend.requested)
+        return self.registered(*inputs, *options, backend.requested)
 
-    def _layout(self, inputs: Tensors) -> list:
-        try:
-            return [
-                x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in inputs
-            ]
-        except AttributeError:
-            name, value = next(
-                pair for pair in zip(self.Inputs._fields, inputs, strict=True) if not isinstance(pair[1], Tensor | None)
-            )
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
-
-    def _remember(self, key: tuple, value: Any) -> Any:
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-            self._recent.clear()
-        self._routes[key] = value
-        return value
-
-    def _route(self, inputs: Any, options: Any) -> Callable[[tuple], Sequence[Tensor]]:
-        if any(type(x) not in _PLAIN for x in inputs if x is not None):
-            return lambda given: self.registered(*given, *options, backend.requested)
+    def _route(self, tensors: tuple, values: tuple) -> Callable[[tuple], Sequence[Tensor]]:
+        """The shortest way through an eager call, which skips the dispatcher."""
+        inputs, options = self.Inputs(*tensors), self.Options(*values)
         if any(a is not b for a, b in zip(inputs, _conform(inputs), strict=True)):
-            return lambda given: self(_conform(given), tuple(options))
+            return lambda given: self(_conform(given), values)
         backend_name = self._choose(inputs, options, backend.requested)
         if backend_name == "reference":
             return lambda given: self._run_reference(given, options)
@@ -138,7 +99,7 @@ class FusedOp(ABC):
                 raise TypeError(f"{name} is {x.dtype}, but {lead_name} is {lead.dtype}")
         if lead.dtype not in KERNEL_DTYPES:
             obstacle: str | None = f"the kernels take float32, float16 and bfloat16, not {lead.dtype}"
-        elif _is_transformed():
+        elif is_transformed():
             obstacle = "the kernels do not support torch.func transforms or forward-mode derivatives"
         else:
             obstacle = self.obstacle(inputs, options)
@@ -182,12 +143,12 @@ class FusedOp(ABC):
         return results[: len(self.outputs(inputs, options))]
 
     def _plan(self, inputs: Any, options: Any, backend_name: str, training: bool) -> "_Plan":
-        key = (options, backend_name, training, *self._layout(inputs))
-        if key in self._routes:
-            return self._routes[key]
-        if self._choose(inputs, options, backend_name) == "reference":
-            raise ValueError(f"{self.name}_forward runs kernels only; call {self.name} for the reference")
-        return self._remember(key, _Plan(self, inputs, options, backend_name, training))
+        def make(*_: Any) -> _Plan:
+            if self._choose(inputs, options, backend_name) == "reference":
+                raise ValueError(f"{self.name}_forward runs kernels only; call {self.name} for the reference")
+            return _Plan(self, inputs, options, backend_name, training)
+
+        return self._plans.get(inputs, (options, backend_name, training), make) or make()
 
     def _register(self) -> None:
         tensors = [f"Tensor? {name}" for name in self.Inputs._fields]
@@ -256,10 +217,11 @@ class _Plan:
         self.input_count = len(inputs)
         device = _first(inputs).device
         self._card = device.index if device.type == "cuda" else None
-        self._empty = _empty_strided_cuda if device.type == "cuda" else _empty_strided_cpu
-        self._outputs = [_dense(*buffer) for buffer in op.outputs(inputs, options)]
-        self._kept = [_dense(*buffer) for buffer in op.kept(inputs, options, backend_name)] if training else []
-        self._grads = [_dense(x.shape, x.dtype) if x is not None and x.is_floating_point() else None for x in inputs]
+        self._outputs = [buffer.allocator(device) for buffer in op.outputs(inputs, options)]
+        self._kept = [buffer.allocator(device) for buffer in op.kept(inputs, options, backend_name) if training]
+        self._grads = [
+            Buffer(x.shape, x.dtype).allocator(device) if x is not None and x.is_floating_point() else None for x in inputs
+        ]
         package = type(op).__module__.rpartition(".")[0]
         module = importlib.import_module(f"{package}.{backend_name}_backend")
         self._kernels: Kernels = module.Kernels(inputs, options, training)
@@ -268,9 +230,8 @@ class _Plan:
         if self._card is not None and self._card != torch._C._cuda_getDevice():
             with torch.cuda.device(self._card):
                 return self.forward(inputs)
-        empty = self._empty
-        outputs = [empty(*buffer) for buffer in self._outputs]
-        kept = [empty(*buffer) for buffer in self._kept] if self._kept else []
+        outputs = [allocate() for allocate in self._outputs]
+        kept = [allocate() for allocate in self._kept] if self._kept else []
         self._kernels.forward(inputs, outputs, kept)
         return outputs, kept
 
@@ -278,8 +239,7 @@ class _Plan:
         if self._card is not None and self._card != torch._C._cuda_getDevice():
             with torch.cuda.device(self._card):
                 return self.backward(inputs, kept, output_grads)
-        empty = self._empty
-        grads = [buffer and empty(*buffer) for buffer in self._grads]
+        grads = [None if allocate is None else allocate() for allocate in self._grads]
         self._kernels.backward(inputs, kept, [grad.contiguous() for grad in output_grads], grads)
         return grads
 
@@ -306,12 +266,12 @@ class _Eager(torch.autograd.Function):
         return None, *plan.backward(inputs, kept, output_grads)
 
 
-# `Function.apply` spends microseconds on torch.func, which never gets this far.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+def bare_apply(function: Any) -> Callable:
+    """`Function.apply` spends microseconds on torch.func, which `LayoutCache` has already ruled out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def _dense(shape: Sequence[int], dtype: torch.dtype) -> tuple:
-    return tuple(shape), torch._prims_common.make_contiguous_strides_for(tuple(shape)), dtype
+_apply_eager = bare_apply(_Eager)
 
 
 def _first(inputs: Tensors) -> Tensor:
@@ -320,21 +280,6 @@ def _first(inputs: Tensors) -> Tensor:
 
 def _needs_grad(inputs: Tensors) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-
-
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _autocast_state() -> tuple | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    return autocast_dtype("cpu"), autocast_dtype("cuda")
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def _dense_rows(x: Tensor | None) -> Tensor | None:

@@ -62,3 +62,22 @@ def dropout_factor(dropout, row, column):
     seed, threshold, gain = dropout
     row_key = _mix(_mix(row ^ tl.load(seed)) + tl.load(seed + 1).to(tl.uint32))
     return tl.where((_mix(row_key ^ _mix(column)) >> 8).to(tl.int32) >= threshold, gain, 0.0)
+
+
+@triton.jit
+def load_vector(pointer, column, size: tl.constexpr):
+    return tl.load(pointer + column, column < size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def standardise(x, column, size: tl.constexpr, eps):
+    """Layer norm without gain and shift, on rows padded with zeros. Also returns one over the deviation."""
+    centred = tl.where(column < size, x - tl.sum(x, 1, keep_dims=True) * (1 / size), 0.0)
+    inverse = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) * (1 / size) + eps)
+    return centred * inverse, inverse
+
+
+@triton.jit
+def standardise_backward(d_unit, unit, inverse, size: tl.constexpr):
+    along = tl.sum(d_unit * unit, 1, keep_dims=True)
+    return (d_unit - (tl.sum(d_unit, 1, keep_dims=True) + unit * along) * (1 / size)) * inverse

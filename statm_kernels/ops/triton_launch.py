@@ -6,6 +6,8 @@ a binary.
 """
 
 import math
+import re
+import subprocess
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +19,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from statm_kernels.ops.fused_op import Tensors
+from statm_kernels.ops.layout_cache import Tensors
 
 INTERPRETED = triton.knobs.runtime.interpret
 # Three TF32 products make one of float32 accuracy. It is how torch's own fused attention multiplies float32.
@@ -32,6 +34,11 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.bool: "*i1",
 }
+
+
+def padded(size: int) -> int:
+    """To what a matrix product takes."""
+    return max(16, triton.next_power_of_2(size))
 
 
 class _Constants:
@@ -79,6 +86,13 @@ class Variant:
         # Loops that gain from pipelining ask for it themselves.
         return triton.compile(source, target=target, options={"num_warps": self.settings.warps, "num_stages": 1})
 
+    def resources(self, target: GPUTarget) -> dict[str, int]:
+        """Bytes of shared memory, and registers used and spilled. It needs no card."""
+        binary = self.compile(target)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.metadata_group[f"{binary.name}.cubin"]]
+        registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))[0])
+        return {"shared": binary.metadata.shared, "registers": registers, "spilled": stack // 4}
+
 
 # One binary per card and variant, for the life of the process: captured CUDA graphs point into them.
 binaries: dict[tuple[int, Variant], Any] = {}
@@ -90,7 +104,8 @@ class Launch:
 
     Args:
         pointers: the dtype of each tensor. A tensor may be None at launch if the settings keep the kernel off it.
-        settings: the kernel's constexpr, a frozen dataclass with at least `warps`, `precision` and the `width` of a row.
+        settings: the kernel's constexpr, a frozen dataclass with at least `warps`, `width` (of a row) and, if it has
+            matrix products, `precision`.
     """
 
     def __init__(

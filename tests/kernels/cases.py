@@ -36,7 +36,7 @@ class Case:
         if "keys" in shapes:
             shapes |= dict.fromkeys(("keys", "values"), (self.batch, self.length, *frame[1:]))
             shapes |= dict.fromkeys(self.ages, (self.length, *frame[2:]))
-        arguments = dict.fromkeys(TIME + SPACE) | {name: self._draw(shape, device) for name, shape in shapes.items()}
+        arguments = dict.fromkeys(TIME + SPACE) | {name: self.draw(shape, device) for name, shape in shapes.items()}
         if self.counts is not None and "keys" in shapes:
             arguments["count"] = torch.tensor(self.counts, dtype=torch.int64, device=device)
             if self.layout != "expanded":
@@ -49,7 +49,7 @@ class Case:
         options = ("temporal", "scale", "dropout_p", "separate")
         return arguments | {name: getattr(self, name) for name in options}
 
-    def _draw(self, shape, device):
+    def draw(self, shape, device):
         def randn(*sizes):
             return torch.randn(sizes, device=device).to(self.dtype)
 
@@ -87,11 +87,11 @@ def evaluate(arguments, op=time_space_attention):
     return {f"out {i}": out.detach() for i, out in enumerate(outputs)} | dict(zip(leaves, grads, strict=True))
 
 
-def evaluate_exactly(arguments):
+def evaluate_exactly(arguments, op=time_space_attention):
     floats = {name: x for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()}
     wide = {name: x.detach().double().requires_grad_(x.requires_grad) for name, x in floats.items()}
     with use_backend("reference"):
-        return evaluate(arguments | wide)
+        return evaluate(arguments | wide, op)
 
 
 def error(got, expected):

@@ -5,10 +5,7 @@ its interpreter.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from itertools import product
 
@@ -16,6 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from statm_kernels.ops.block import triton_backend as block
+from statm_kernels.ops.block.problem import Problem
+from statm_kernels.ops.slot import arguments as slot_arguments
+from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.ops.time_space.triton_backend import Kernels
@@ -30,7 +31,7 @@ def launches(case):
     arguments["counts"] = arguments.get("count")
     arguments["seed"] = torch.zeros(2, dtype=torch.int64) if case.dropout_p else None
     inputs = Inputs(*map(arguments.get, Inputs._fields))
-    kernels = Kernels(inputs, Options(*map(arguments.get, Options._fields)), training=True)
+    kernels = Kernels(inputs, Options(*map(arguments.get, Options._fields[:4])), training=True)
     return [launch for launch in (kernels.forward_launch, kernels.backward_launch, kernels.age_launch) if launch]
 
 
@@ -68,7 +69,42 @@ def time_space_forms():
         yield "odd offset", launch.variant(alignment=1)
 
 
+def problem(slots, qkv, hidden, weights, dtype, **changes):
+    sizes = Problem(2, slots, 128, 4, qkv // 4, hidden, False, False, 1e-6, True, torch.device("cpu"), weights, weights, dtype, weights)
+    return sizes._replace(**changes)
+
+
+def block_choices():
+    fp32, bf16 = torch.float32, torch.bfloat16
+    for (slots, qkv, hidden), dtypes in product([(16, 128, 256), (32, 256, 1024)], [(fp32, fp32), (fp32, bf16), (bf16, bf16)]):
+        p = problem(slots, qkv, hidden, *dtypes)
+        step, norm = block.Step(p, 2, 3), block.Norm(p, 100, True)
+        found = [step.forward_launch, step.backward_launch(None), norm.forward, norm.backward]
+        found += [block.Rollout(p._replace(pre_norm=pre), (0, 0, 128), 1, 1, 3).launch for pre in (False, True)]
+        yield from ((p, launch.variant()) for launch in found)
+    for p in (problem(5, 72, 37, fp32, fp32, dim=20, single_residual=True), problem(3, 256, 64, fp32, fp32, heads=1, width=256)):
+        yield p, block.Rollout(p, (0, 0, p.dim), 1, 1, 3).launch.variant()
+    for paired in (False, True):
+        yield "wide", block.Norm(problem(5, 128, 256, fp32, fp32, dim=1024), 100, paired).backward.variant()
+    window = Kernels(Inputs(*[None] * 3, *[torch.empty(2, 24, 4, 32)] * 3, *[None] * 5), Options(window=6), True)
+    yield from (("window", launch.variant()) for launch in (window.forward_launch, window.backward_launch))
+
+
+def slot_choices():
+    for dtype, slots, width in product((torch.float32, torch.float16, torch.bfloat16), (16, 32, 64), (16, 32, 64, 512)):
+        q, k, vector = (torch.empty(shape, dtype=dtype) for shape in ((2, slots, width), (2, 64, width), (width,)))
+        forms = [(None, vector, vector), (k, None, None)]
+        for form in forms if width == 64 else forms[:1]:
+            inputs = slot_arguments.Inputs(q, k, *form, q[..., 0] > 0)
+            kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
+            small = [kernels.mean_launch, kernels.sum_launch] if slots == 16 and dtype == torch.float32 else []
+            for launch in (kernels.forward_launch, kernels.backward_launch, *small):
+                yield (dtype, slots, width, form[0] is None), launch.variant()
+
+
 GROUPS = {
+    "block": block_choices,
+    "slot attention": slot_choices,
     "corresponding slots": lambda: time_space_choices("cs"),
     "all slots": lambda: time_space_choices("as"),
     "forms": time_space_forms,
@@ -76,13 +112,7 @@ GROUPS = {
 
 
 def resources(variant, capability):
-    binary = variant.compile(GPUTarget("cuda", capability, 32))
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"kernel": binary.name, "shared": binary.metadata.shared, "registers": registers, "spilled": stack // 4}
+    return {"kernel": variant.kernel.__name__} | variant.resources(GPUTarget("cuda", capability, 32))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def run(step, clip, memory=None):
 
 
 def gradients(out, module, *leaves):
-    cotangent = torch.linspace(-1, 1, out.numel(), device=out.device).view(out.shape).sin()
+    cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
     module.zero_grad()
     for leaf in leaves:
         leaf.grad = None

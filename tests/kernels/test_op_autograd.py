@@ -126,7 +126,7 @@ def test_opcheck(backend, device, full):
     if full:
         arguments |= {"counts": torch.tensor([1, 5], device=device), "seed": torch.tensor([1, 2], device=device)}
     inputs = tuple(map(arguments.get, Inputs._fields))
-    options = ("as", 0.5, 0.2, True) if full else ("cs", None, 0.0, False)
+    options = ("as", 0.5, 0.2, True, 0) if full else ("cs", None, 0.0, False, 0)
     reports = [torch.library.opcheck(OP.registered, (*inputs, *options, backend))]
     if backend != "reference":
         forward, backward = torch.ops.statm.time_space_attention_forward, torch.ops.statm.time_space_attention_backward

@@ -31,10 +31,12 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
-    temporal: str
-    scale: float | None
-    dropout_p: float
-    separate: bool
+    temporal: str = "cs"
+    scale: float | None = None
+    dropout_p: float = 0.0
+    separate: bool = False
+    # Above 0, the spatial branch lets row i see only rows i - window + 1 to i. Its rows are then the frames of a clip.
+    window: int = 0
 
     def scale_for(self, width: int) -> float:
         return width**-0.5 if self.scale is None else self.scale
@@ -51,6 +53,8 @@ def check(inputs: Inputs, options: Options) -> None:
     if isinstance(options.scale, Tensor):
         raise TypeError("scale must be a number, not a tensor; to learn it, multiply the queries by it")
     expect_probability("dropout_p", options.dropout_p)
+    if options.window and (options.window < 0 or "q_time" in given or "slot_mask" in given):
+        raise ValueError("window must be positive, and goes with q, k and v alone")
     if (options.dropout_p > 0) != ("seed" in given):
         raise ValueError("a seed goes with dropout_p above 0, and only with that")
 

@@ -4,30 +4,23 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-from statm_kernels import _cpu  # type: ignore[attr-defined]
+from statm_kernels.ops.capsules import capsules, cpu
 from statm_kernels.ops.dropout import threshold_and_gain
-from statm_kernels.ops.fused_op import Tensors
+from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+    def __init__(self, inputs: Inputs, options: Options, training: bool, *layouts: Tensor) -> None:
         scale = options.scale_for(inputs.query.shape[-1])
-        self._options = (
-            options.temporal == "as",
-            scale,
-            *threshold_and_gain(options.dropout_p),
-            bool(options.separate),
-        )
+        dropout = threshold_and_gain(options.dropout_p)
+        self._options = (options.temporal == "as", scale, *dropout, bool(options.separate), options.window)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        capsules = [x if x is None else to_dlpack(x) for x in (*inputs, *outputs)]
-        _cpu.time_space_forward(capsules, *self._options, torch.get_num_threads())
+        cpu.time_space_forward(capsules((*inputs, *outputs)), *self._options, torch.get_num_threads())
 
     def backward(
         self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
     ) -> None:
-        capsules = [x if x is None else to_dlpack(x) for x in (*inputs, *output_grads, *input_grads)]
-        _cpu.time_space_backward(capsules, *self._options, torch.get_num_threads())
+        cpu.time_space_backward(capsules((*inputs, *output_grads, *input_grads)), *self._options, torch.get_num_threads())

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from statm_kernels.ops.buffers import Buffer
 from statm_kernels.ops.dropout import draw_seed
-from statm_kernels.ops.fused_op import Buffer, FusedOp
+from statm_kernels.ops.fused_op import FusedOp
 from statm_kernels.ops.time_space.arguments import Inputs, Options, check
 from statm_kernels.ops.time_space.reference import time_space_reference
 
@@ -84,6 +85,6 @@ def time_space_attention(
     seed = draw_seed(lead.device) if dropout_p > 0 and lead is not None else None
     outputs = OP(
         (q_time, keys, values, q, k, v, age_keys, age_values, count, slot_mask, seed),
-        (temporal, scale, dropout_p, separate),
+        (temporal, scale, dropout_p, separate, 0),
     )
     return (outputs[0], outputs[1]) if separate else outputs[0]

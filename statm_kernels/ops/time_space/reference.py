@@ -50,6 +50,9 @@ def _attend(
     logits = torch.einsum("bnhe,bnmhe->bnhm", q, keys) * options.scale_for(q.shape[-1])
     # With nothing visible the softmax stays finite, and averages zeros.
     hidden = ~visible & visible.any(-1, keepdim=True)
+    if options.window:
+        row = torch.arange(q.shape[1], device=q.device)
+        hidden = hidden | (row > row[:, None]) | (row <= row[:, None] - options.window)
     weights = logits.masked_fill(hidden[:, :, None], -torch.inf).softmax(-1)
     if seed is not None:
         columns = 2 * torch.arange(weights.shape[-1], device=q.device) + branch

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.dropout import threshold_and_gain
-from statm_kernels.ops.fused_op import Tensors
+from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.triton_backward import age_grad_kernel, backward_kernel
 from statm_kernels.ops.time_space.triton_forward import forward_kernel
@@ -17,15 +17,19 @@ _AXES = ("BNH", "BLNH", "BLNH", "BNH", "BNH", "BNH", "LH", "LH")
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+    def __init__(self, inputs: Inputs, options: Options, training: bool, *layouts: Tensor) -> None:
+        """`layouts` are two tensors with the strides of the outputs and of the frames' gradients, if not contiguous."""
         batch, _, heads, width = inputs.query.shape
         dtype = inputs.query.dtype
         length = 0 if inputs.keys is None else inputs.keys.shape[1]
         count_dtype = torch.int64 if inputs.counts is None else inputs.counts.dtype
         pointers = [*[dtype] * len(_AXES), count_dtype, torch.bool, torch.int64, dtype, dtype, torch.float32]
         strides = [_strides(x, axes) for x, axes in zip(inputs, _AXES, strict=False)]
+        out_strides, grad_strides = (_strides(x, "BNH") for x in layouts or [torch.empty(inputs.query.shape, device="meta")] * 2)
+        strides.append(out_strides)
         mask_stride = 0 if inputs.slot_mask is None else inputs.slot_mask.stride(0)
         scalars = [mask_stride, batch, length, float(options.scale_for(width)), *threshold_and_gain(options.dropout_p)]
+        scalars.append(options.window)
         self._separate = options.separate
 
         settings = settings_for(inputs, options, training, backward=False)
@@ -35,7 +39,7 @@ class Kernels:
         if training:
             settings = settings_for(inputs, options, training, backward=True)
             programs = batch * heads * (settings.time_parts + settings.space_parts)
-            self.backward_launch = Launch(backward_kernel, programs, pointers + [dtype] * 6, strides, scalars, settings)
+            self.backward_launch = Launch(backward_kernel, programs, pointers + [dtype] * 6, [*strides, grad_strides], scalars, settings)
             if settings.aged_keys or settings.aged_values:
                 pointers = [*[dtype] * 4, count_dtype]
                 self.age_launch = Launch(age_grad_kernel, length * heads, pointers, [], [batch, length], settings)
@@ -54,6 +58,6 @@ class Kernels:
 
 
 def _strides(x: Tensor | None, axes: str) -> tuple[int, ...]:
-    """Of sample, frame, slot and head. An axis of one entry gets 0, so that its arbitrary stride spoils no alignment."""
+    """Of sample, frame, slot and head. An axis of one entry gets 0: its arbitrary stride could spoil alignment."""
     found = {} if x is None else {axis: x.stride(i) for i, axis in enumerate(axes) if x.shape[i] > 1}
     return tuple(found.get(axis, 0) for axis in "BLNH")

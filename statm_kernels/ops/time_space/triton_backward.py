@@ -14,6 +14,7 @@ from statm_kernels.ops.time_space.triton_entries import (
     kept_share,
     load_entries,
     load_frames,
+    locate,
     read_ring,
     row_number,
     row_products,
@@ -30,28 +31,34 @@ def backward_kernel(
     q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
     d_time, d_space, kept, d_q_time, d_keys, d_values, d_q, d_k, d_v,
     q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
-    mask_stride, batch, length, scale, threshold, gain,
+    out_strides, grad_strides,
+    mask_stride, batch, length, scale, threshold, gain, window,
     s: tl.constexpr,
 ):  # fmt: skip
-    program = tl.program_id(0)
-    head = program % s.heads
-    part = program // s.heads % (s.space_parts + s.time_parts)
-    sample = (program // (s.heads * (s.space_parts + s.time_parts))).to(tl.int64)
-    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain))
+    sample, head, part = locate(s.space_parts + s.time_parts, s)
+    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain), window)
 
     if part < s.space_parts:
         if s.space:
-            _space_backward(context, part, q, k, v, q_strides, k_strides, v_strides, d_space, d_q, d_k, d_v, s)
+            k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
+            query, d_out = strided_view(q, q_strides, sample, head), strided_view(d_space, out_strides, sample, head)
+            space_grads = (
+                strided_view(d_q, grad_strides, sample, head),
+                strided_view(d_k, grad_strides, sample, head),
+                strided_view(d_v, grad_strides, sample, head),
+            )
+            space_operands = query, (k_view, k_view), (v_view, v_view), d_out
+            _shared_backward(context, part, space_operands, space_grads, (1, 0, 1), None, False, s)
     elif s.time:
         ring = read_ring(counts, sample, length, s)
         operands = (
             strided_view(q_time, q_time_strides, sample, head),
             (strided_view(keys, keys_strides, sample, head), strided_view(age_keys, age_keys_strides, 0, head)),
             (strided_view(values, values_strides, sample, head), strided_view(age_values, age_values_strides, 0, head)),
-            dense_view(d_time, sample, head, 1, s),
+            strided_view(d_time, out_strides, sample, head),
         )
         grads = (
-            dense_view(d_q_time, sample, head, 1, s),
+            strided_view(d_q_time, grad_strides, sample, head),
             dense_view(d_keys, sample, head, length, s),
             dense_view(d_values, sample, head, length, s),
         )
@@ -60,20 +67,6 @@ def backward_kernel(
             _shared_backward(context, part - s.space_parts, operands, grads, ring, forward, True, s)
         else:
             _own_past_backward(context, (part - s.space_parts) * s.rows, operands, grads, ring, forward, s)
-
-
-@triton.jit
-def _space_backward(context, chunk, q, k, v, q_strides, k_strides, v_strides, d_out, d_q, d_k, d_v, s: tl.constexpr):
-    sample, head = context[0], context[1]
-    k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
-    query = strided_view(q, q_strides, sample, head)
-    operands = query, (k_view, k_view), (v_view, v_view), dense_view(d_out, sample, head, 1, s)
-    grads = (
-        dense_view(d_q, sample, head, 1, s),
-        dense_view(d_k, sample, head, 1, s),
-        dense_view(d_v, sample, head, 1, s),
-    )
-    _shared_backward(context, chunk, operands, grads, (1, 0, 1), None, False, s)
 
 
 @triton.jit

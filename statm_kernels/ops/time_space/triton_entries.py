@@ -3,13 +3,20 @@
 """How the forward and backward kernels find and read keys and values.
 
 A source is `(view, view of its age table)`. A ring is `(positions filled, newest position, length)`. A context is
-`(sample, head, pointer to the sample's slot mask, scale, dropout)`.
+`(sample, head, pointer to the sample's slot mask, scale, dropout, window)`.
 """
 
 import triton
 import triton.language as tl
 
 from statm_kernels.ops.triton_common import LOG2_E, dot, dropout_factor, load
+
+
+@triton.jit
+def locate(parts: tl.constexpr, s: tl.constexpr):
+    """The program's sample, head and part. Heads vary fastest, so programs that run together read adjacent memory."""
+    program = tl.program_id(0)
+    return (program // (s.heads * parts)).to(tl.int64), program % s.heads, program // s.heads % parts
 
 
 @triton.jit
@@ -68,7 +75,11 @@ def row_products(rows, slot, source, ring, keys, aged: tl.constexpr, s: tl.const
 def shared_logits(context, query, slot, source, ring, keys, aged: tl.constexpr, s: tl.constexpr):
     """In base 2, with -inf for hidden keys."""
     logits = row_products(query, slot, source, ring, keys, aged, s) * (context[3] * LOG2_E)
-    return tl.where(keys[2][None, :], logits, float("-inf"))
+    visible = keys[2][None, :]
+    if s.windowed:
+        distance = slot[:, None] - keys[1][None, :]
+        visible = visible & (distance >= 0) & (distance < context[5])
+    return tl.where(visible, logits, float("-inf"))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from statm_kernels.ops.time_space.triton_entries import (
     kept_share,
     load_entries,
     load_frames,
+    locate,
     read_ring,
     row_number,
     shared_keys,
@@ -25,15 +26,13 @@ def forward_kernel(
     q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
     out, out_space, kept,
     q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
-    mask_stride, batch, length, scale, threshold, gain,
+    out_strides,
+    mask_stride, batch, length, scale, threshold, gain, window,
     s: tl.constexpr,
 ):  # fmt: skip
-    # Heads vary fastest, so programs that run together read neighbouring memory.
-    program = tl.program_id(0)
-    head = program % s.heads
-    first_slot = program // s.heads % s.row_blocks * s.rows
-    sample = (program // (s.heads * s.row_blocks)).to(tl.int64)
-    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain))
+    sample, head, part = locate(s.row_blocks, s)
+    first_slot = part * s.rows
+    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain), window)
     ring = read_ring(counts, sample, length, s)
     slot, column = first_slot + tl.arange(0, s.rows), tl.arange(0, s.columns)[None, :]
     inside = (slot[:, None] < s.slots) & (column < s.width)
@@ -42,14 +41,12 @@ def forward_kernel(
     if s.space:
         k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
         query = strided_view(q, q_strides, sample, head)
-        if s.space_depth:  # seen as a ring with a frame for each slot, which all queries read
-            k_ring, v_ring = (k_view[0], k_view[2], 0), (v_view[0], v_view[2], 0)
-            sources = (k_ring, k_ring), (v_ring, v_ring)
-            space, _ = _attend_streamed(context, query, first_slot, sources[0], sources[1], (s.slots, 0, 1), False, s)
+        if s.space_depth:
+            space = attend_space_streamed(context, query, stream_indices(first_slot, s), k_view, v_view, s)
         else:
             space, _ = _attend_shared(context, query, slot, (k_view, k_view), (v_view, v_view), (1, 0, 1), False, s)
         if s.separate or not s.time:
-            store(dense_view(out_space if s.time else out, sample, head, 1, s), 0, slot[:, None], column, inside, space)
+            store(strided_view(out_space if s.time else out, out_strides, sample, head), 0, slot[:, None], column, inside, space)
 
     if s.time:
         query = strided_view(q_time, q_time_strides, sample, head)
@@ -61,22 +58,27 @@ def forward_kernel(
         if s.all_slots:
             time, log_total = _attend_shared(context, query, slot, key_source, value_source, ring, True, s)
         else:
-            time, log_total = _attend_streamed(context, query, first_slot, key_source, value_source, ring, True, s)
+            indices = stream_indices(first_slot, s)
+            time, log_total = attend_streamed(context, query, indices, key_source, value_source, ring, True, s)
         if s.training:
             store(dense_view(kept, sample, head, 1, s), 0, slot[:, None], column, inside, time)
             log_totals = kept + batch.to(tl.int64) * (s.slots * s.heads * s.width)
             tl.store(log_totals + row_number(context, slot[:, None], s), log_total, slot[:, None] < s.slots)
         if s.space and not s.separate:
             time += space
-        store(dense_view(out, sample, head, 1, s), 0, slot[:, None], column, inside, time)
+        store(strided_view(out, out_strides, sample, head), 0, slot[:, None], column, inside, time)
 
 
 @triton.jit
-def _attend_streamed(
-    context, query, first_slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr
-):
+def attend_space_streamed(context, query, indices, k, v, s: tl.constexpr):
+    """Space as a ring with a frame for each slot, which all queries read."""
+    keys, values = (k[0], k[2], 0), (v[0], v[2], 0)
+    return attend_streamed(context, query, indices, (keys, keys), (values, values), (s.slots, 0, 1), False, s)[0]
+
+
+@triton.jit
+def attend_streamed(context, query, indices, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
     """Each slot reads its keys for itself, one per frame of `ring`, with no matrix product and no shared memory."""
-    indices = stream_indices(first_slot, s)
     _, slot, column = indices
     q = load(query, 0, slot, column, (slot < s.slots) & (column < s.width)).to(tl.float32) * (context[3] * LOG2_E)
     operands = context, q, key_source, value_source, ring, indices
@@ -92,10 +94,12 @@ def _attend_streamed(
     else:
         for start in range(0, s.slots, s.space_depth * s.splits):
             top, total, out = _stream_pass(operands, start, top, total, out, s.space_depth, False, s)
-    top = by_split(top, s)
-    joint_top = tl.max(top, 1)
-    share = tl.exp2(top - joint_top[:, None, :])
-    return _normalise(tl.sum(by_split(out, s) * share, 1), joint_top, tl.sum(by_split(total, s) * share, 1))
+    if s.splits > 1:
+        tops = by_split(top, s)
+        top = tl.max(tops, 1)
+        share = tl.exp2(tops - top[:, None, :])
+        out, total = tl.sum(by_split(out, s) * share, 1), tl.sum(by_split(total, s) * share, 1)
+    return _normalise(out, top, total)
 
 
 @triton.jit

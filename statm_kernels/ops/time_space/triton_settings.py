@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES
+from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES, padded
 
 
 class Tiling(NamedTuple):
@@ -35,6 +35,7 @@ class Settings:
     aged_keys: bool
     aged_values: bool
     dropout: bool
+    windowed: bool
     operand: Any
     rows: int
     depth: int
@@ -55,21 +56,16 @@ class Settings:
 def choose_tiling(slots: int, width: int, dtype: torch.dtype, streams: bool, backward: bool) -> Tiling:
     """`streams` says that the call has corresponding-slot attention."""
     # Rows that one warp covers with a 16-byte load from each thread.
-    rows_per_warp = 512 / (_padded(width) * dtype.itemsize)
+    rows_per_warp = 512 / (padded(width) * dtype.itemsize)
     chunk = 32 if slots > 32 or (slots > 16 and dtype == torch.float32) else 64
     if backward:
         warps = 8 if slots > 32 else 4 if width > 64 or (width > 32 and dtype == torch.float32) else 2
         return Tiling(max(1, int(warps * rows_per_warp) // (4 if rows_per_warp > 2 else 2)), 4, warps, chunk=chunk)
     if not streams:
-        return Tiling(16, 1, 8 if width > 128 else 4, chunk=32 if width > 64 else 64)
+        return Tiling(16, 1, 8 if width > 128 else 2 if rows_per_warp > 2 else 4, chunk=32 if width > 64 else 64)
     if slots > 32 or (slots > 16 and dtype != torch.float32):
         return Tiling(8, 4, 8 if width > 128 else 4, chunk=32 if width > 64 else 64)
     return Tiling(max(1, int(rows_per_warp) // 8), 4 if rows_per_warp > 4 or width > 128 else 8, 1, stream_space=True)
-
-
-def _padded(size: int) -> int:
-    """To what a matrix product takes."""
-    return max(16, next_power_of_2(size))
 
 
 def settings_for(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
@@ -77,7 +73,7 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
     dtype, time, space = inputs.query.dtype, inputs.q_time is not None, inputs.q is not None
     all_slots = time and options.temporal == "as"
     tiling = choose_tiling(slots, width, dtype, time and not all_slots, backward)
-    columns, all_rows = _padded(width), _padded(slots)
+    columns, all_rows = padded(width), padded(slots)
     chunk = min(columns, tiling.chunk)
     splits = max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize))
     steps = cdiv(slots, splits)
@@ -96,6 +92,7 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
         aged_keys=inputs.age_keys is not None,
         aged_values=inputs.age_values is not None,
         dropout=inputs.seed is not None,
+        windowed=options.window > 0,
         operand=OPERAND_TYPES[dtype],
         rows=tiling.rows,
         depth=tiling.depth,

@@ -1,0 +1,159 @@
+"""Slot attention, the corrector of SAVi (Locatello et al., 2020; Kipf et al., 2022).
+
+Shapes: B batch, N slots, D slot width, P positions, C feature width.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from statm_kernels.initializers import dense, layer_norm
+from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
+from statm_kernels.ops.layout_cache import autocast_dtype
+from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
+
+
+class _GRU(nn.Module):
+    """`nn.GRUCell` without its redundant state biases on the reset and update gates. Gate order is r, z, n."""
+
+    def __init__(self, input_dim: int, dim: int) -> None:
+        super().__init__()
+        self.from_input = dense(input_dim, 3 * dim)
+        self.from_state = nn.Linear(dim, 3 * dim, bias=False)
+        self.candidate_bias = nn.Parameter(torch.zeros(dim))
+        for gate in self.from_state.weight.detach().chunk(3):
+            nn.init.orthogonal_(gate)
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        from_input, state_bias = self.from_input, functional.pad(self.candidate_bias, (2 * state.shape[-1], 0))
+        rows = inputs.flatten(0, 1), state.flatten(0, 1)
+        return torch.gru_cell(*rows, from_input.weight, self.from_state.weight, from_input.bias, state_bias).view(state.shape)
+
+
+class SlotAttention(nn.Module):
+    """Slots compete for features, and a GRU updates each slot with the mean of what it won.
+
+    Keys and values are not formed: the key projection is folded into the N queries, the value projection follows the
+    weighted mean, and the op normalises the features as it reads them. Only projections with biases, and features
+    wider than the op's kernels take, run over the P positions.
+
+    Args:
+        dim: slot width D.
+        input_dim: feature width C.
+        iterations: rounds of attention, with shared weights.
+        qkv_dim: width of the single head; `dim` by default.
+        mlp_dim: hidden width of a residual MLP after the GRU; none by default.
+        mlp_on_last: whether that MLP also follows the last round. In STEVE it does not.
+        epsilon, epsilon_on, scale: as in `slot_attention`. The scale is `qkv_dim ** -0.5` by default.
+        bias: whether the query, key and value projections have biases.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        input_dim: int,
+        iterations: int = 1,
+        qkv_dim: int | None = None,
+        mlp_dim: int | None = None,
+        *,
+        mlp_on_last: bool = True,
+        epsilon: float = 1e-8,
+        epsilon_on: str = "total",
+        scale: float | None = None,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        qkv_dim = dim if qkv_dim is None else qkv_dim
+        expect_positive(dim=dim, input_dim=input_dim, iterations=iterations, qkv_dim=qkv_dim)
+        expect_choice("epsilon_on", epsilon_on, ("total", "weights"))
+        self.dim, self.input_dim, self.iterations, self.qkv_dim = dim, input_dim, iterations, qkv_dim
+        self.mlp_on_last, self.epsilon, self.epsilon_on = mlp_on_last, epsilon, epsilon_on
+        self.scale = qkv_dim**-0.5 if scale is None else scale
+        self.slot_norm = layer_norm(dim)
+        self.feature_norm = layer_norm(input_dim)
+        self.query = dense(dim, qkv_dim, bias)
+        self.key = dense(input_dim, qkv_dim, bias)
+        self.value = dense(input_dim, qkv_dim, bias)
+        self.gru = _GRU(qkv_dim, dim)
+        self.mlp: nn.Module | None = None
+        if mlp_dim is not None:
+            expect_positive(mlp_dim=mlp_dim)
+            self.mlp = nn.Sequential(layer_norm(dim), dense(dim, mlp_dim), nn.ReLU(), dense(mlp_dim, dim))
+
+    @classmethod
+    def from_layers(
+        cls,
+        *,
+        slot_norm: nn.LayerNorm,
+        feature_norm: nn.LayerNorm,
+        query: nn.Linear,
+        key: nn.Linear,
+        value: nn.Linear,
+        gru: nn.GRUCell,
+        mlp: nn.Module | None = None,
+        iterations: int,
+        epsilon_on: str,
+        **options: Any,
+    ) -> "SlotAttention":
+        """A layer with copies of the parts of an ordinary slot attention layer. `mlp` includes its norm.
+
+        Code bases differ in `iterations`, `epsilon_on` and the other `options`, and weights do not show them.
+        """
+        layer = cls(query.in_features, key.in_features, iterations, query.out_features, epsilon_on=epsilon_on, **options)
+        expected = (query.out_features, query.out_features, key.in_features, query.out_features, query.in_features)
+        if (key.out_features, value.out_features, value.in_features, gru.input_size, gru.hidden_size) != expected:
+            raise ValueError(f"the widths of these parts do not fit: query {query}, key {key}, value {value}, gru {gru}")
+        parts = {"slot_norm": slot_norm, "feature_norm": feature_norm, "query": query, "key": key, "value": value, "mlp": mlp}
+        for name, part in parts.items():
+            setattr(layer, name, copy.deepcopy(part))
+        biases = (gru.bias_ih, gru.bias_hh) if gru.bias else gru.weight_ih.new_zeros(2, 3 * layer.dim)
+        gates, candidate = biases[1].split([2 * layer.dim, layer.dim])
+        weights = {"from_input.weight": gru.weight_ih, "from_state.weight": gru.weight_hh, "candidate_bias": candidate}
+        layer.gru.to(gru.weight_ih).load_state_dict(weights | {"from_input.bias": biases[0] + functional.pad(gates, (0, layer.dim))})
+        return layer
+
+    def forward(self, slots: Tensor, features: Tensor, return_masks: bool = False, *, slot_mask: Tensor | None = None) -> Any:
+        """Update slots [B, N, D] from features [B, P, C].
+
+        Args:
+            return_masks: also return the last round's softmax over slots, [B, N, P].
+            slot_mask: bool [B, N]. A slot marked False does not compete, and comes back unchanged.
+        """
+        expect_shape("slots", slots, "BND", (None, None, self.dim))
+        expect_shape("features", features, "BPC", (len(slots), None, self.input_dim))
+        norm, key, value = self.feature_norm, self.key, self.value
+        options = {"scale": self.scale, "epsilon": self.epsilon, "epsilon_on": self.epsilon_on, "slot_mask": slot_mask}
+        folds = self._is_stock() and self.input_dim <= MAX_WIDTH
+        if not folds:
+            features = norm(features)
+            options |= {"k": key(features), "v": value(features)}
+        elif features.dtype == torch.float32:  # narrowed once, and not in every round
+            features = features.to(autocast_dtype(features.device.type) or torch.float32)
+        if folds:
+            options |= {"k": features, "norm_weight": norm.weight, "norm_bias": norm.bias, "norm_eps": norm.eps}
+        given = slots
+        for iteration in range(self.iterations):
+            last = iteration == self.iterations - 1
+            queries = self.query(self.slot_norm(slots))
+            found = slot_attention(queries @ key.weight if folds else queries, return_masks=return_masks and last, **options)
+            means, masks = found if return_masks and last else (found, None)
+            slots = self.gru(value(means) if folds else means, slots)
+            if self.mlp is not None and (self.mlp_on_last or not last):
+                slots = slots + self.mlp(slots)
+        if slot_mask is not None:
+            slots = torch.where(slot_mask[:, :, None], slots, given)
+        return (slots, masks) if return_masks else slots
+
+    def _is_stock(self) -> bool:
+        """Folding reads the weights of these layers and does not call them, so they must be stock ones."""
+        norm, key, value = self.feature_norm, self.key, self.value
+        stock = (type(norm), type(key), type(value)) == (nn.LayerNorm, nn.Linear, nn.Linear)
+        if not stock or any(layer._forward_hooks or layer._forward_pre_hooks for layer in (norm, key, value)):
+            return False
+        return key.bias is None and value.bias is None and norm.bias is not None
+
+    def extra_repr(self) -> str:
+        return f"iterations={self.iterations}, epsilon_on={self.epsilon_on!r}"

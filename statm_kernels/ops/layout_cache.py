@@ -1,0 +1,57 @@
+"""Remembers what was worked out for tensors of one layout. Checks and dispatch cost more than a small kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+
+from statm_kernels import backend
+
+Tensors = Sequence[Tensor | None]
+# An unlimited memory brings a new shape with every frame, so the cache has to forget.
+_MAX_ENTRIES = 4096
+_RECENT = 4
+_ABSENT = torch.empty(0, dtype=torch.uint8, device="meta")
+
+
+class LayoutCache:
+    def __init__(self) -> None:
+        self._entries: dict[tuple, Any] = {}
+        self._recent: dict[tuple, tuple] = {}
+
+    def get(self, tensors: Tensors, options: tuple, make: Callable[[Any, Any], Any]) -> Any:
+        """`make(tensors, options)` for the first call like this one; None unless it is eager, on plain tensors.
+
+        Calls are alike if shapes, strides, dtypes, devices, options, backend, autocast and grad mode are.
+        """
+        autocast = torch._C._is_any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda"))
+        mode = (options, backend.requested, torch.is_grad_enabled(), forward_ad._current_level, autocast)
+        filled = [_ABSENT if x is None else x for x in tensors]
+        # A guard compares all that in C++, and also the types and the dispatch modes.
+        for matches, entry in self._recent.get(mode, ()):
+            if matches(*filled):
+                return entry
+        intercepted = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state() or is_transformed()
+        if intercepted or any(type(x) not in (Tensor, torch.nn.Parameter) for x in filled):
+            return None
+        if len(self._entries) >= _MAX_ENTRIES:
+            self._entries, self._recent = {}, {}
+        key = (mode, *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors])
+        entries = self._entries
+        if key not in entries:
+            entries[key] = make(tensors, options)
+        guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._recent[mode] = ((guard.check, entries[key]), *self._recent.get(mode, ())[: _RECENT - 1])
+        return entries[key]
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
