@@ -90,7 +90,7 @@ def rollout(dtype: torch.dtype, slots: int, qkv: int, hidden: int, batch: int, l
 
 def slot_candidates(backward: bool, dtype: torch.dtype, width: int, slots: int) -> list:
     chunks = {32: (32,), 64: (32, 64) if dtype == torch.float32 else (64,)}.get(width, (32, 64) if dtype == torch.float32 else (64, 128))
-    shapes = [(16, 1, 1), (16, 2, 1), (16, 4, 1), (32, 2, 1), (32, 2, 3), (32, 4, 1), (64, 4, 1), (64, 4, 3)]
+    shapes = [(16, 1, 1), (16, 2, 1), (16, 4, 1), (16, 8, 1), (32, 2, 1), (32, 2, 3), (32, 4, 1), (64, 4, 1), (64, 4, 3)]
     return [slot.Tiling(*shape, chunk) for shape, chunk in product(shapes, chunks) if width <= 64 or shape[2] == 1]
 
 

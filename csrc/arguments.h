@@ -1,4 +1,4 @@
-// Reads DLPack capsules, and refuses any whose dtype, shape or layout would lead a kernel outside its memory.
+// Reads tensors through DLPack, and refuses any whose dtype, shape or layout would lead a kernel outside its memory.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,14 +10,23 @@
 
 namespace statm {
 
-// Takes the capsules of a list in order. None stands for an absent tensor.
+// Takes the tensors of a tuple in order. None stands for an absent tensor.
 class Arguments {
  public:
   static constexpr Index kAny = -1;
   using Shape = std::initializer_list<Index>;
 
-  explicit Arguments(const pybind11::list& capsules, bool float32_only = false)
-      : capsules_(capsules), seen_floats_(float32_only) {}
+  explicit Arguments(const pybind11::tuple& tensors, bool float32_only = false)
+      : tensors_(tensors), seen_floats_(float32_only) {}
+
+  // DLPack's exchange API describes a tensor without allocating, at a tenth of the cost of a capsule.
+  static void connect(const pybind11::object& tensor_type) {
+    const auto* api = tensor_type.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>().get_pointer<Exchange>();
+    while (api && api->major_version != 1) api = api->earlier;
+    if (!api || !api->describe) throw pybind11::import_error("this torch does not offer version 1 of DLPack");
+    describe_ = api->describe;
+    tensor_type_ = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
+  }
 
   // The floating-point tensors of a call share the dtype of the first.
   Tensor floats(const char* name, Shape shape, bool wanted = true) {
@@ -55,7 +64,7 @@ class Arguments {
   }
 
  private:
-  // The head of DLPack's DLManagedTensor.
+  // DLPack's DLTensor.
   struct Packed {
     void* data;
     std::int32_t device_type, device_id, ndim;
@@ -65,28 +74,40 @@ class Arguments {
     std::uint64_t byte_offset;
   };
 
-  Tensor next(const char* name, Shape shape) {
-    if (position_ >= capsules_.size()) fail(name, "is missing");
-    PyObject* capsule = PyList_GET_ITEM(capsules_.ptr(), position_++);
-    if (capsule == Py_None) return {};
-    const auto* packed = static_cast<const Packed*>(PyCapsule_GetPointer(capsule, "dltensor"));
-    if (!packed) throw pybind11::error_already_set();
-    constexpr int kCpu = 1, kPinned = 3;
-    if (packed->device_type != kCpu && packed->device_type != kPinned) fail(name, "is not on the CPU");
-    if (packed->ndim != int(shape.size())) fail(name, "has the wrong number of axes");
+  // The start of DLPack's DLPackExchangeAPI.
+  struct Exchange {
+    std::uint32_t major_version, minor_version;
+    const Exchange* earlier;
+    void* managed_tensor_functions[3];
+    int (*describe)(void* tensor, Packed* out);
+  };
 
-    Tensor tensor{true, static_cast<char*>(packed->data) + packed->byte_offset, dtype_of(name, *packed), packed->ndim};
+  static inline decltype(Exchange::describe) describe_;
+  static inline PyTypeObject* tensor_type_;
+
+  Tensor next(const char* name, Shape shape) {
+    if (position_ >= tensors_.size()) fail(name, "is missing");
+    PyObject* object = PyTuple_GET_ITEM(tensors_.ptr(), position_++);
+    if (object == Py_None) return {};
+    if (!PyObject_TypeCheck(object, tensor_type_)) fail(name, "is not a tensor");
+    Packed packed;
+    if (describe_(object, &packed)) throw pybind11::error_already_set();
+    constexpr int kCpu = 1, kPinned = 3;
+    if (packed.device_type != kCpu && packed.device_type != kPinned) fail(name, "is not on the CPU");
+    if (packed.ndim != int(shape.size())) fail(name, "has the wrong number of axes");
+
+    Tensor tensor{true, static_cast<char*>(packed.data) + packed.byte_offset, dtype_of(name, packed), packed.ndim};
     Index elements = 1;
     for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
-      const Index size = tensor.shape[axis] = packed->shape[axis], wanted = shape.begin()[axis];
+      const Index size = tensor.shape[axis] = packed.shape[axis], wanted = shape.begin()[axis];
       if (wanted != kAny && size != wanted) fail(name, "has the wrong shape");
-      tensor.stride[axis] = packed->strides ? packed->strides[axis] : elements;
+      tensor.stride[axis] = packed.strides ? packed.strides[axis] : elements;
       if (size <= 1) tensor.stride[axis] = elements;  // it is arbitrary, and kernels may assume the usual one
       elements *= size;
     }
     const int last = tensor.ndim - 1;
     if (elements && tensor.shape[last] > 1 && tensor.stride[last] != 1) fail(name, "must have a last stride of 1");
-    if (elements && !packed->data) fail(name, "has no memory");
+    if (elements && !packed.data) fail(name, "has no memory");
     return tensor;
   }
 
@@ -121,7 +142,7 @@ class Arguments {
     return tensor;
   }
 
-  const pybind11::list& capsules_;
+  const pybind11::tuple& tensors_;
   std::size_t position_ = 0;
   bool seen_floats_;
   Dtype floats_ = Dtype::Float32;

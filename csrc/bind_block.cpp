@@ -32,7 +32,7 @@ auto read_blocks(Arguments& in, const char* name, const TimeSpace& a, Index bloc
   return [rows, &a](Index index) { return rows.block(index, a.batch, a.slots, a.heads, a.width); };
 }
 
-void step_forward(const py::list& tensors, int threads) {
+void step_forward(const py::tuple& tensors, int threads) {
   Arguments in(tensors, true);
   TimeSpace a = read_ring(in, threads);
   const auto packed = read_blocks(in, "packed", a, 6);
@@ -46,7 +46,7 @@ void step_forward(const py::list& tensors, int threads) {
   active_kernels().step_forward(a, append, {time, space});
 }
 
-void step_backward(const py::list& tensors, int threads) {
+void step_backward(const py::tuple& tensors, int threads) {
   Arguments in(tensors, true);
   TimeSpace a = read_ring(in, threads);
   const auto packed = read_blocks(in, "packed", a, 6);
@@ -67,7 +67,7 @@ void step_backward(const py::list& tensors, int threads) {
   active_kernels().step_backward(a, d, append);
 }
 
-void matmul(const py::list& tensors, bool a_transposed, bool b_transposed, bool adds, bool relu, int threads) {
+void matmul(const py::tuple& tensors, bool a_transposed, bool b_transposed, bool adds, bool relu, int threads) {
   Arguments in(tensors, true);
   Matmul m{0, 0, 0, a_transposed, b_transposed, adds, relu, std::max(threads, 1), in.floats("a", {kAny, kAny}), {}, {}, {}};
   m.rows = m.a.shape[a_transposed], m.inner = m.a.shape[!a_transposed];
@@ -81,7 +81,7 @@ void matmul(const py::list& tensors, bool a_transposed, bool b_transposed, bool 
 }
 
 template <bool kBackward>
-void norm(const py::list& tensors, float eps, int threads) {
+void norm(const py::tuple& tensors, float eps, int threads) {
   Arguments in(tensors, true);
   ResidualNorm n{};
   n.x = in.dense("x", {kAny, kAny});
@@ -106,7 +106,7 @@ void norm(const py::list& tensors, float eps, int threads) {
   (kBackward ? active_kernels().norm_backward : active_kernels().norm_forward)(n);
 }
 
-void rollout(const py::list& tensors, bool pre_norm, bool single_residual, float eps, int threads) {
+void rollout(const py::tuple& tensors, bool pre_norm, bool single_residual, float eps, int threads) {
   Arguments in(tensors, true);
   Rollout r{};
   const TimeSpace& a = r.attention = read_ring(in, threads);

@@ -10,7 +10,7 @@ namespace statm {
 namespace {
 
 template <bool kBackward>
-void slot(const py::list& tensors, float scale, float weight_epsilon, float total_epsilon, float norm_eps, int threads) {
+void slot(const py::tuple& tensors, float scale, float weight_epsilon, float total_epsilon, float norm_eps, int threads) {
   constexpr Index any = Arguments::kAny;
   Arguments in(tensors);
   Slots a{};

@@ -34,7 +34,7 @@ TimeSpace read_time_space(Arguments& in, bool all_slots, float scale, std::uint3
   return a;
 }
 
-void time_space_forward(const py::list& tensors, bool all_slots, float scale, std::uint32_t threshold, float gain,
+void time_space_forward(const py::tuple& tensors, bool all_slots, float scale, std::uint32_t threshold, float gain,
                         bool separate, Index window, int threads) {
   Arguments in(tensors);
   const TimeSpace a = read_time_space(in, all_slots, scale, threshold, gain, window, threads);
@@ -46,7 +46,7 @@ void time_space_forward(const py::list& tensors, bool all_slots, float scale, st
   active_kernels().time_space_forward(a, outputs);
 }
 
-void time_space_backward(const py::list& tensors, bool all_slots, float scale, std::uint32_t threshold, float gain,
+void time_space_backward(const py::tuple& tensors, bool all_slots, float scale, std::uint32_t threshold, float gain,
                          bool separate, Index window, int threads) {
   Arguments in(tensors);
   const TimeSpace a = read_time_space(in, all_slots, scale, threshold, gain, window, threads);

@@ -52,8 +52,9 @@ void bind_time_space(py::module_&), bind_block(py::module_&), bind_slot(py::modu
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace statm;
+  Arguments::connect(py::module_::import("torch").attr("Tensor"));
   active = supported().front();
-  module.doc() = "The CPU kernels. Tensors arrive as a list of DLPack capsules.";
+  module.doc() = "The CPU kernels. Each takes a tuple of tensors, then its options.";
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("instruction_sets", &instruction_sets);
   module.def("use_instruction_set", &use_instruction_set);

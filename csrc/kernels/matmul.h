@@ -35,7 +35,7 @@ class MatmulWorker {
     for (Index r = 0; r < rows; ++r) {
       float* const out = m_.out.floats() + (row + r) * m_.columns + column;
       const float* const sums = sums_ + r * pitch;
-      for_vectors(columns, [&](Index at, Index count) {
+      for_vectors(columns, [&](Index at, Index count) STATM_INLINED {
         Vec x = load(sums + at);
         if (bias) x += load(bias + column + at, count);
         if (adds) x += load(out + at, count);

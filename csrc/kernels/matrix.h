@@ -7,21 +7,21 @@ namespace statm::STATM_ISA {
 
 template <class From>
 STATM_INLINE void pack_row(float* to, const From* from, Index width) {
-  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column, count)); });
+  for_vectors(width, [&](Index column, Index count) STATM_INLINED { store(to + column, load(from + column, count)); });
 }
 
 template <class From>
 STATM_INLINE void add_row(float* to, const From* from, Index width) {
-  for_vectors(width, [&](Index column, Index count) { store(to + column, load(to + column) + load(from + column, count)); });
+  for_vectors(width, [&](Index column, Index count) STATM_INLINED { store(to + column, load(to + column) + load(from + column, count)); });
 }
 
 template <class To>
 STATM_INLINE void unpack_row(To* to, const float* from, Index width) {
-  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column), count); });
+  for_vectors(width, [&](Index column, Index count) STATM_INLINED { store(to + column, load(from + column), count); });
 }
 
 STATM_INLINE void copy_row(float* to, const float* from, Index width) {
-  for_vectors(width, [&](Index column, Index count) { store(to + column, load(from + column, count), count); });
+  for_vectors(width, [&](Index column, Index count) STATM_INLINED { store(to + column, load(from + column, count), count); });
 }
 
 template <class T>
@@ -34,7 +34,7 @@ template <class From>
 void pack_transposed(float* to, const From* from, Index row_stride, Index rows, Index width) {
   const Index pitch = padded(rows);
   for (Index first = 0; first < rows; first += kLanes) {
-    for_vectors(width, [&](Index column, Index count) {
+    for_vectors(width, [&](Index column, Index count) STATM_INLINED {
       Vec tile[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) tile[i] = first + i < rows ? load(from + (first + i) * row_stride + column, count) : Vec{};
@@ -67,6 +67,31 @@ struct Factor {
   Index row_stride, inner_stride;
 };
 
+// Memory to fetch while arithmetic goes on, a cache line at a time, so that neither waits for the other.
+class Lookahead {
+ public:
+  void clear() { count_ = 0, next_ = end_ = 0; }
+
+  void add(const void* start, Index bytes) {
+    const auto first = reinterpret_cast<std::uintptr_t>(start);
+    if (start && count_ < kMost) spans_[count_][0] = first, spans_[count_++][1] = first + bytes;
+  }
+
+  // The address of `lines` more lines, or 0 if none are left.
+  STATM_INLINE std::uintptr_t take(Index lines) {
+    if (next_ >= end_) {
+      if (count_ == 0) return 0;
+      next_ = spans_[--count_][0], end_ = spans_[count_][1];
+    }
+    return std::exchange(next_, next_ + 64 * lines);
+  }
+
+ private:
+  static constexpr int kMost = 12;
+  std::uintptr_t spans_[kMost][2], next_ = 0, end_ = 0;
+  int count_ = 0;
+};
+
 // out[rows, columns] = left[rows, inner] x right[inner, columns], where `columns` is whole vectors.
 struct Product {
   float* out;
@@ -76,6 +101,7 @@ struct Product {
   Index right_pitch;
   Index rows, inner, columns;
   bool adds = false;  // to what `out` holds
+  Lookahead* lookahead = nullptr;
 
   void compute() const {
     constexpr int kWidest = kRegisters == 32 ? 4 : 2;
@@ -103,7 +129,9 @@ struct Product {
 #pragma GCC unroll 4
       for (int c = 0; c < kVectors; ++c) sums[r][c] = adds ? load(corner + r * pitch + c * kLanes) : Vec{};
     const float *a = left.data + row * left.row_stride, *b = right + column;
+    const std::uintptr_t ahead = lookahead ? lookahead->take(inner) : 0;
     for (Index i = 0; i < inner; ++i, a += left.inner_stride, b += right_pitch) {
+      if (ahead) __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * i), 0, 2);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
         const Vec entry = splat(a[r * left.row_stride]);

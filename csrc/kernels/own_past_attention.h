@@ -43,9 +43,6 @@ class OwnPastAttention {
   }
 
  private:
-  // Frames read side by side. Several streams keep more reads from memory in flight than one.
-  static constexpr int kStreams = 4;
-
   Index width() const { return kWidth ? kWidth : a_.width; }
   Index pitch() const { return padded(width()); }
 
@@ -63,6 +60,9 @@ class OwnPastAttention {
   // Finds each row within a frame of `view`. Padding rows repeat the last one.
   template <class AnyView>
   void locate(const AnyView& view) {
+    // Whole slots ahead, so as to fetch this task's heads and not another thread's.
+    const Index slot_bytes = larger(1, view.slot_stride * sizeof(T));
+    ahead_ = divide_up(4096, slot_bytes) * slot_bytes;
     Index row = 0;
     for (Index slot = 0; slot < a_.slots; ++slot)
       for (Index head = first_head_; head < first_head_ + heads_; ++head)
@@ -75,65 +75,53 @@ class OwnPastAttention {
     for (Index row = 0; row < padded(rows_); ++row) pack_row(to + row * pitch(), frame.data + offsets_[row], width());
   }
 
-  // Calls `read(position, frames, first)` for the ring and then its age table, a few frames at a time. Both attention
-  // products are linear in the entries, so the table is only a second pass.
+  // Calls `read(position, frame, is_ring)` for the ring and then its age table. Both attention products are linear in
+  // the entries, so the table is only a second pass.
   template <class Read>
   STATM_INLINE void read_frames(const View<const T>& ring, const View<const T>& table, Read read) {
     for (const View<const T>* view : {&ring, &table}) {
       if (!view->data) continue;
       locate(*view);
-      const auto some = [&](Index position, auto count) {
-        const T* frames[count];
-        for (int i = 0; i < count; ++i) frames[i] = view->row(view == &ring ? position + i : ring_.age(position + i), 0, 0);
-        read(position, count, frames, view == &ring);
-      };
-      Index position = 0;
-      for (; position + kStreams <= ring_.filled; position += kStreams) some(position, std::integral_constant<int, kStreams>{});
-      for (; position + 2 <= ring_.filled; position += 2) some(position, std::integral_constant<int, 2>{});
-      for (; position < ring_.filled; ++position) some(position, std::integral_constant<int, 1>{});
+      for (Index position = 0; position < ring_.filled; ++position)
+        read(position, view->row(view == &ring ? position : ring_.age(position), 0, 0), view == &ring);
     }
   }
 
   // out[position, row] = rows[row] . entry[position, row]
   void products(float* out, const float* rows, const View<const T>& ring, const View<const T>& table) {
-    const Index columns = padded(rows_), width = this->width(), pitch = this->pitch();
-    read_frames(ring, table, [&](Index position, int count, const T* const* frames, bool is_ring) {
+    read_frames(ring, table, [&](Index position, const T* frame, bool is_ring) STATM_INLINED {
+      const Index columns = padded(rows_), width = this->width(), pitch = this->pitch(), ahead = ahead_;
       for (Index first = 0; first < columns; first += kLanes) {
         const Index* offsets = offsets_ + first;
         const float* left = rows + first * pitch;
-        for (int i = 0; i < count; ++i) {
-          const T* frame = frames[i];
-          const Vec sums = sum_each([&](int row) __attribute__((always_inline)) {
-            Vec sum{};
-            for_vectors(width, [&](Index column, Index lanes) {
-              sum = multiply_add(load(left + row * pitch + column), load(frame + offsets[row] + column, lanes), sum);
-            });
-            return sum;
+        const Vec sums = sum_each([&](int row) STATM_INLINED {
+          const T* entry = frame + offsets[row];
+          Vec sum{};
+          for_vectors(width, [&](Index column, Index lanes) STATM_INLINED {
+            prefetch(entry + column, ahead);
+            sum = multiply_add(load(left + row * pitch + column), load(entry + column, lanes), sum);
           });
-          float* const to = out + (position + i) * columns + first;
-          store(to, is_ring ? sums : sums + load(to));
-        }
+          return sum;
+        });
+        float* const to = out + position * columns + first;
+        store(to, is_ring ? sums : sums + load(to));
       }
     });
   }
 
   // out[row] = the sum over positions of factors[position, row] * entry[position, row]
   void weighted_sums(float* out, const float* factors, const View<const T>& ring, const View<const T>& table) {
-    const Index rows = rows_, columns = padded(rows), width = this->width(), pitch = this->pitch();
+    const Index rows = rows_, width = this->width(), pitch = this->pitch();
     const Index* const offsets = offsets_;
     clear(out, rows * pitch);
-    read_frames(ring, table, [&](Index position, auto count, const T* const* frames, bool) {
-      for (Index row = 0; row < rows; ++row) {
-        Vec factor[count];
-        const T* entry[count];
-        for (int i = 0; i < count; ++i) {
-          factor[i] = splat(factors[(position + i) * columns + row]);
-          entry[i] = frames[i] + offsets[row];
-        }
-        for_vectors(width, [&](Index column, Index lanes) {
-          Vec sum = load(out + row * pitch + column);
-          for (int i = 0; i < count; ++i) sum = multiply_add(factor[i], load(entry[i] + column, lanes), sum);
-          store(out + row * pitch + column, sum);
+    read_frames(ring, table, [&](Index position, const T* frame, bool) STATM_INLINED {
+      for (Index row = 0, ahead = ahead_; row < rows; ++row) {
+        const Vec factor = splat(factors[position * padded(rows) + row]);
+        const T* const entry = frame + offsets[row];
+        float* const sum = out + row * pitch;
+        for_vectors(width, [&](Index column, Index lanes) STATM_INLINED {
+          prefetch(entry + column, ahead);
+          store(sum + column, multiply_add(factor, load(entry + column, lanes), load(sum + column)));
         });
       }
     });
@@ -142,14 +130,15 @@ class OwnPastAttention {
   // out[position, row] = factors[position, row] * rows[row], and zeros where no frame was written.
   void spread(const View<T>& out, const float* factors, const float* rows) {
     locate(out);
-    const Index count = rows_, width = this->width(), pitch = this->pitch(), filled = ring_.filled;
+    const Index count = rows_, width = this->width(), pitch = this->pitch(), filled = ring_.filled, ahead = ahead_;
     const Index* const offsets = offsets_;
     for (Index position = 0; position < ring_.length; ++position, factors += padded(count)) {
       T* const frame = out.row(position, 0, 0);
       for (Index row = 0; row < count; ++row) {
         T* const to = frame + offsets[row];
         const float factor = position < filled ? factors[row] : 0;
-        for_vectors(width, [&](Index column, Index lanes) {
+        for_vectors(width, [&](Index column, Index lanes) STATM_INLINED {
+          prefetch(to + column, ahead);
           store(to + column, position < filled ? load(rows + row * pitch + column) * factor : Vec{}, lanes);
         });
       }
@@ -158,7 +147,7 @@ class OwnPastAttention {
 
   const TimeSpace& a_;
   Ring ring_{};
-  Index first_head_ = 0, heads_ = 0, rows_ = 0;
+  Index first_head_ = 0, heads_ = 0, rows_ = 0, ahead_ = 0;
   Index* offsets_;
   std::uint32_t* row_keys_;
   float *query_, *weights_, *d_out_, *d_query_, *d_weights_;

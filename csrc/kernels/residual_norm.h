@@ -12,13 +12,13 @@ STATM_INLINE float centre_row(float* centred, const ResidualNorm& n, const Resid
   const Index width = n.width;
   const float *x = n.x.floats() + row * width, *y = branch.y.floats() + row * width, *bias = branch.bias.floats();
   Vec sum{}, squares{};
-  for_vectors(width, [&](Index at, Index count) {
+  for_vectors(width, [&](Index at, Index count) STATM_INLINED {
     const Vec value = load(x + at, count) + load(y + at, count) + load(bias + at, count);
     store(centred + at, value);
     sum += value;
   });
   const float mean = sum_lanes(sum) / width;
-  for_vectors(width, [&](Index at, Index count) {
+  for_vectors(width, [&](Index at, Index count) STATM_INLINED {
     const Vec value = first_lanes(load(centred + at) - mean, count);
     store(centred + at, value);
     squares = multiply_add(value, value, squares);
@@ -35,7 +35,7 @@ inline void norm_forward(const ResidualNorm& n) {
     for (int b = 0; b < n.branches; ++b) {
       const float inverse = centre_row(centred, n, n.branch[b], row);
       const float *gain = n.branch[b].gain.floats(), *shift = n.branch[b].shift.floats();
-      for_vectors(width, [&](Index at, Index count) {
+      for_vectors(width, [&](Index at, Index count) STATM_INLINED {
         const Vec value = multiply_add(load(centred + at) * inverse, load(gain + at, count), load(shift + at, count));
         store(out + at, b ? value + load(out + at, count) : value, count);
       });
@@ -57,13 +57,13 @@ inline void norm_backward(const ResidualNorm& n) {
         const float inverse = centre_row(centred, n, n.branch[b], row), *gain = n.branch[b].gain.floats();
         float *d_x = n.d_x.floats() + row * width, *d_y = n.branch[b].d_y.floats() + row * width;
         Vec total{}, along{};
-        for_vectors(width, [&](Index at, Index count) {
+        for_vectors(width, [&](Index at, Index count) STATM_INLINED {
           const Vec d_unit = load(d_out + at, count) * load(gain + at, count);
           total += d_unit;
           along = multiply_add(d_unit, load(centred + at), along);
         });
         const float mean = sum_lanes(total) / width, slope = sum_lanes(along) * inverse / width;
-        for_vectors(width, [&](Index at, Index count) {
+        for_vectors(width, [&](Index at, Index count) STATM_INLINED {
           const Vec grad = load(d_out + at, count), unit = load(centred + at) * inverse;
           const Vec d_sum = (grad * load(gain + at, count) - mean - unit * slope) * inverse;
           store(d_y + at, d_sum, count);

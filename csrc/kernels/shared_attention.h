@@ -25,17 +25,19 @@ class SharedAttention {
     rows_ = arena.take(training ? a.slots : 0, pitch_);
   }
 
+  Lookahead lookahead;
+
   // Writes a padded row for each slot, `out_pitch` apart.
   void forward(const Branch<T>& branch, Index head, float* out, Index out_pitch) {
     prepare(branch, head).forward();
-    Product{out, out_pitch, {weights_, 1, queries_}, values_, pitch_, a_.slots, count_, pitch_}.compute();
+    Product{out, out_pitch, {weights_, 1, queries_}, values_, pitch_, a_.slots, count_, pitch_, false, &lookahead}.compute();
   }
 
   void backward(const Branch<T>& branch, Index head, const BranchGrads<T>& grads) {
     const Softmax softmax = prepare(branch, head);
     times_each_slot(d_weights_, values_, grads.out, head);
     softmax.backward(d_weights_);
-    Product{rows_, pitch_, {d_weights_, 1, queries_}, keys_, pitch_, a_.slots, count_, pitch_}.compute();
+    Product{rows_, pitch_, {d_weights_, 1, queries_}, keys_, pitch_, a_.slots, count_, pitch_, false, &lookahead}.compute();
     for (Index slot = 0; slot < a_.slots; ++slot) unpack_row(grads.query.row(0, slot, head), rows_ + slot * pitch_, a_.width);
     spread(grads.keys, d_weights_, branch.query, branch.ring, head);
     spread(grads.values, weights_, grads.out, branch.ring, head);
@@ -68,7 +70,7 @@ class SharedAttention {
   // out[key, slot] = entries[key] . frame[slot]
   void times_each_slot(float* out, const float* entries, const View<const T>& frame, Index head) {
     pack_transposed(transposed_, frame.row(0, 0, head), frame.slot_stride, a_.slots, a_.width);
-    Product{out, queries_, {entries, pitch_, 1}, transposed_, queries_, count_, a_.width, queries_}.compute();
+    Product{out, queries_, {entries, pitch_, 1}, transposed_, queries_, count_, a_.width, queries_, false, &lookahead}.compute();
   }
 
   // out[key] = the sum over slots of factors[key, slot] * frame[slot], and zeros for keys that were not seen.
@@ -76,7 +78,7 @@ class SharedAttention {
     const Index width = a_.width;
     for (Index slot = 0; slot < a_.slots; ++slot) pack_row(rows_ + slot * pitch_, frame.row(0, slot, head), width);
     float* const sums = values_;  // which are no longer needed
-    Product{sums, pitch_, {factors, queries_, 1}, rows_, pitch_, count_, a_.slots, pitch_}.compute();
+    Product{sums, pitch_, {factors, queries_, 1}, rows_, pitch_, count_, a_.slots, pitch_, false, &lookahead}.compute();
     for (Index position = 0, key = 0; position < ring.length; ++position) {
       for (Index slot = 0; slot < a_.slots; ++slot) {
         T* const row = out.row(position, slot, head);

@@ -14,7 +14,8 @@
 
 #include "../tensor.h"
 
-#define STATM_INLINE inline __attribute__((always_inline))
+#define STATM_INLINED __attribute__((always_inline))
+#define STATM_INLINE inline STATM_INLINED
 
 namespace statm::STATM_ISA {
 
@@ -132,6 +133,11 @@ template <class T>
 STATM_INLINE void store(T* to, Vec x, Index count = kLanes) {
   if constexpr (sizeof(T) == 4) write(to, x, count);
   else write(to, narrow(x, T{}), count);
+}
+
+// Asks for memory that will be needed soon. The hardware's own prefetcher stops at every page. Any address is safe.
+STATM_INLINE void prefetch(const void* near, Index bytes_ahead = 4096) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(near) + bytes_ahead));
 }
 
 // Calls `step(column, count)` for each vector of a row. In the loop the count is a constant, so its loads are whole.

@@ -91,7 +91,7 @@ class SlotWorker {
 
   float dot(const float* a, const float* b) const {
     Vec sum{};
-    for_vectors(a_.width, [&](Index at, Index count) { sum += load(a + at, count) * load(b + at, count); });
+    for_vectors(a_.width, [&](Index at, Index count) STATM_INLINED { sum += load(a + at, count) * load(b + at, count); });
     return sum_lanes(sum);
   }
 
@@ -103,7 +103,7 @@ class SlotWorker {
     offsets_[index] = a_.norm_weight ? dot(factor, gain_ + pitch_) : 0;
     if (!a_.norm_weight) return;
     const float mean = dot(factor, gain_) / a_.width;
-    for_vectors(a_.width, [&](Index at, Index count) { store(factor + at, first_lanes(load(factor + at) * load(gain_ + at) - mean, count)); });
+    for_vectors(a_.width, [&](Index at, Index count) STATM_INLINED { store(factor + at, first_lanes(load(factor + at) * load(gain_ + at) - mean, count)); });
   }
 
   template <class Run>
@@ -142,8 +142,8 @@ class SlotWorker {
     for (Index p = 0; p < tile; ++p, from += stride) {
       const float mean = normed ? means_[p] : 0, inverse = normed ? inverses_[p] : 1;
       float* const to = rows_ + p * pitch;
-      for_vectors(width, [&](Index at, Index count) {
-        __builtin_prefetch(from + kTile * stride + at, 0, 2);
+      for_vectors(width, [&](Index at, Index count) STATM_INLINED {
+        prefetch(from + at, kTile * stride * sizeof(T));
         store(to + at, first_lanes((load(from + at, count) - mean) * inverse, count));
       });
     }
@@ -189,7 +189,8 @@ class SlotWorker {
     T* to = row_of<T>(out, sample_, position_);
     for (Index p = 0, tile = tile_; p < tile; ++p, to += width) {
       const float *grad = grads_ + p * pitch, *unit = rows_ + p * pitch, along = along_[p], inverse = normed ? inverses_[p] : 1;
-      for_vectors(width, [&](Index at, Index count) {
+      for_vectors(width, [&](Index at, Index count) STATM_INLINED {
+        prefetch(to + at);
         store(to + at, normed ? (load(grad + at) - load(unit + at) * along) * inverse : load(grad + at), count);
       });
     }
@@ -206,7 +207,7 @@ class SlotWorker {
       const T *query = row_of<const T>(a_.q, sample_, shown_[i]), *d_mean = row_of<const T>(a_.out, sample_, shown_[i]);
       const float* const mean = row_of<const float>(a_.kept, sample_, shown_[i]);
       const float d_offset = sum_lanes(load(totals_ + i * kLanes)), share = mean[a_.width] * inverse_total(a_, mean[a_.width]);
-      for_vectors(a_.width, [&](Index at, Index count) {
+      for_vectors(a_.width, [&](Index at, Index count) STATM_INLINED {
         const Vec q = load(query + at, count), grad = first_span ? load(d_mean + at, count) : Vec{}, sum = load(sums + at);
         store(d_gain + at, load(d_gain + at) + q * sum + grad * load(mean + at, count));
         store(d_shift + at, load(d_shift + at) + q * d_offset + grad * share);
@@ -254,7 +255,7 @@ inline void slot_forward(const Slots& a) {
       for (Index slot = 0; slot < a.slots; ++slot, sums += SlotWorker<T>::result_pitch(a)) {
         float* const kept = row_of<float>(a.kept, sample, slot);
         const float total = kept[a.width] = sums[padded(a.width)], inverse = inverse_total(a, total);
-        for_vectors(a.width, [&](Index at, Index count) {
+        for_vectors(a.width, [&](Index at, Index count) STATM_INLINED {
           const Vec mean = load(sums + at) * inverse;
           store(kept + at, mean, count);
           store(row_of<T>(a.out, sample, slot) + at, gain ? mean * load(gain + at, count) + total * inverse * load(shift + at, count) : mean, count);

@@ -44,7 +44,7 @@ inline void step_backward(const TimeSpace& a, const TimeSpaceGrads& d, const App
           for (Index head = first_head; head < first_head + heads; ++head) {
             float* const to = ring.row(position, slot, head);
             const float* const from = later.row(position, slot, head);
-            for_vectors(width, [&](Index at, Index count) { store(to + at, load(to + at, count) + load(from + at, count), count); });
+            for_vectors(width, [&](Index at, Index count) STATM_INLINED { store(to + at, load(to + at, count) + load(from + at, count), count); });
           }
         }
       }

@@ -19,6 +19,7 @@ class TimeSpaceWorker {
     const Branch<T> time = Branch<T>::time(a_, sample), space = Branch<T>::space(a_, sample);
     const View<T> out(outputs.out, sample), out_space(outputs.out_space, sample);
     const Index width = kWidth ? kWidth : a_.width;
+    look_ahead(sample + 1, {&outputs.out, &outputs.out_space});
     if (a_.q_time && !a_.all_slots) own_past_.forward(time, first_head, heads, time_);
     for (Index i = 0, head = first_head; i < heads; ++i, ++head) {
       if (a_.q_time && a_.all_slots) shared_.forward(time, head, time_ + i * pitch_, heads * pitch_);
@@ -36,6 +37,7 @@ class TimeSpaceWorker {
     const Branch<T> time = Branch<T>::time(a_, b), space = Branch<T>::space(a_, b);
     const BranchGrads<T> d_time{{d.time, b}, {d.q_time, b}, {d.keys, b}, {d.values, b}};
     const BranchGrads<T> d_space{{d.space, b}, {d.q, b}, {d.k, b}, {d.v, b}};
+    look_ahead(b + 1, {&d.q, &d.k, &d.v, &d.q_time, &d.time, &d.space});
     if (a_.q_time && !a_.all_slots) own_past_.backward(time, first_head, heads, d_time);
     for (Index head = first_head; head < first_head + heads; ++head) {
       if (a_.q_time && a_.all_slots) shared_.backward(time, head, d_time);
@@ -44,6 +46,15 @@ class TimeSpaceWorker {
   }
 
  private:
+  // The spatial branch is all arithmetic, which is the time to fetch the next sample's frames.
+  void look_ahead(Index sample, std::initializer_list<const Tensor*> more) {
+    shared_.lookahead.clear();
+    if (sample >= a_.batch) return;
+    for (const auto& frames : {more, {&a_.v, &a_.k, &a_.q, &a_.q_time}})
+      for (const Tensor* frame : frames)
+        if (frame->stride[1] == a_.heads * a_.width) shared_.lookahead.add(View<const T>(*frame, sample).data, a_.slots * frame->stride[1] * sizeof(T));
+  }
+
   const TimeSpace& a_;
   const Index pitch_;
   SharedAttention<T> shared_;
@@ -69,7 +80,9 @@ void for_each_task(const TimeSpace& a, bool training, Run run) {
   const double keys = double(a.length) * (a.all_slots ? a.slots : 1) + (a.q ? a.slots : 0);
   const int threads = threads_for(keys * a.batch * a.slots * a.heads * a.width * (training ? 5 : 2), a.threads);
   const bool balanced = a.batch % threads == 0 || a.batch >= 8 * threads;
-  const Index most_heads = balanced ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
+  // Threads that write the same frames' gradients take cache lines from each other, which only a long task repays.
+  const bool contended = training && !a.all_slots && a.length > a.slots && a.length * a.slots * a.heads * a.width < 1 << 18;
+  const Index most_heads = balanced || contended ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
   const Index groups = divide_up(a.heads, most_heads);
   const auto run_all = [&](auto* type) {
     using Worker = std::remove_pointer_t<decltype(type)>;

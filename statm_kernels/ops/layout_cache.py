@@ -14,7 +14,8 @@ Tensors = Sequence[Tensor | None]
 # An unlimited memory brings a new shape with every frame, so the cache has to forget.
 _MAX_ENTRIES = 4096
 _RECENT = 4
-_ABSENT = torch.empty(0, dtype=torch.uint8, device="meta")
+# What a guard sees in place of None. It takes no tensor twice, so each position has its own.
+_ABSENT = [torch.empty(0, dtype=torch.uint8, device="meta") for _ in range(32)]
 
 
 class LayoutCache:
@@ -29,7 +30,7 @@ class LayoutCache:
         """
         autocast = torch._C._is_any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda"))
         mode = (options, backend.requested, torch.is_grad_enabled(), forward_ad._current_level, autocast)
-        filled = [_ABSENT if x is None else x for x in tensors]
+        filled = [absent if x is None else x for x, absent in zip(tensors, _ABSENT)]  # noqa: B905
         # A guard compares all that in C++, and also the types and the dispatch modes.
         for matches, entry in self._recent.get(mode, ()):
             if matches(*filled):
@@ -39,13 +40,15 @@ class LayoutCache:
             return None
         if len(self._entries) >= _MAX_ENTRIES:
             self._entries, self._recent = {}, {}
-        key = (mode, *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors])
-        entries = self._entries
-        if key not in entries:
-            entries[key] = make(tensors, options)
-        guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._recent[mode] = ((guard.check, entries[key]), *self._recent.get(mode, ())[: _RECENT - 1])
-        return entries[key]
+        key = (mode, *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in tensors])
+        found = self._entries.get(key)
+        if found is None:
+            guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            found = self._entries[key] = guard.check, make(tensors, options)
+        recent = self._recent.get(mode, ())
+        if not recent or recent[0] is not found:
+            self._recent[mode] = (found, *recent[: _RECENT - 1])
+        return found[1]
 
 
 def is_transformed() -> bool:

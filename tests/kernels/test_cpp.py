@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from hypothesis import given, settings
-from torch.utils.dlpack import to_dlpack
 
 from statm_kernels import time_space_attention
 from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
@@ -70,6 +69,7 @@ def test_python_threads_share_the_op():
         (4, torch.zeros(2, 7, 2, 32).half(), "k has the wrong dtype"),
         (4, torch.zeros(2, 7, 2, 64)[..., ::2], "k must have a last stride of 1"),
         (5, None, "v is missing"),
+        (5, [1.0], "v is not a tensor"),
         (9, torch.zeros(2, 7), "slot_mask has the wrong dtype"),
         (11, torch.zeros(1, 7, 2, 32), "out has the wrong shape"),
     ],
@@ -79,4 +79,4 @@ def test_the_module_checks_what_it_is_given(position, tensor, message):
     tensors = [None] * 3 + [arguments[name] for name in SPACE] + [None] * 5 + [torch.empty(2, 7, 2, 32)]
     tensors[position] = tensor
     with pytest.raises(ValueError, match=message):
-        _cpu.time_space_forward([x if x is None else to_dlpack(x) for x in tensors], False, 1.0, 0, 1.0, False, 0, 1)
+        _cpu.time_space_forward(tuple(tensors), False, 1.0, 0, 1.0, False, 0, 1)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from statm_kernels import STATM, RingMemory
-from statm_kernels.slot_attention import SlotAttention
+from statm_kernels import STATM, RingMemory, SlotAttention
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.decoder import ConvDecoder, PixelDecoder
 from statm_models.savi.encoder import Encoder
@@ -84,10 +83,10 @@ class SAVi(nn.Module):
         self._check_video(video)
         prediction, memory, absent = self._start(video, boxes, state)
         corrected, predicted = [], []
-        for features in self.corrector.normalize(self.encoder(video)).unbind(1):
+        for features in self.encoder(video).unbind(1):
             if self.config.anchor and isinstance(self.initial_slots, LearnedSlots):
                 prediction = prediction + self.config.anchor * (self.initial_slots.slots - prediction)
-            slots = _tie(self.corrector(prediction, features, normalized=True), absent)
+            slots = _tie(self.corrector(prediction, features), absent)
             prediction, memory = self.predictor(slots, memory)
             prediction = _tie(prediction, absent)
             corrected.append(slots)

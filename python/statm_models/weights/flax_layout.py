@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from statm_kernels.block import STATM
-from statm_kernels.slot_attention import SlotAttention
 from statm_models.savi.decoder import ConvDecoder
 from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import BoxSlots

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from statm_kernels import _cpu
 from statm_kernels.ops.block.problem import Problem
-from statm_kernels.ops.capsules import capsules, cpu
 from statm_kernels.ops.layout_cache import Tensors
 
 
@@ -15,7 +15,7 @@ class Rollout:
     def __call__(self, clip: Tensor, ring: Tensors, slot_mask: Tensor | None, weights: Tensors, out: Tensor) -> None:
         if clip.ndim == 3:
             clip, out = clip.unsqueeze(1), out.unsqueeze(1)
-        cpu.rollout(capsules((*ring, slot_mask, clip, out, *weights)), *self._options, torch.get_num_threads())
+        _cpu.rollout((*ring, slot_mask, clip, out, *weights), *self._options, torch.get_num_threads())
 
 
 class Step:
@@ -23,10 +23,10 @@ class Step:
         pass
 
     def forward(self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, new: Tensors, attended: Tensors) -> None:
-        cpu.step_forward(capsules((*new, slot_mask, packed, *old, *attended)), torch.get_num_threads())
+        _cpu.step_forward((*new, slot_mask, packed, *old, *attended), torch.get_num_threads())
 
     def backward(self, packed: Tensor, ring: Tensors, slot_mask: Tensor | None, kept: Tensor | None, given: Tensors, found: Tensors) -> None:
-        cpu.step_backward(capsules((*ring, slot_mask, packed, *given, *found)), torch.get_num_threads())
+        _cpu.step_backward((*ring, slot_mask, packed, *given, *found), torch.get_num_threads())
 
 
 class Norm:
@@ -34,10 +34,10 @@ class Norm:
         self._eps, self.parts = problem.eps, min(1 + rows // 64, 64)
 
     def forward(self, tensors: Tensors) -> None:
-        cpu.norm_forward(capsules(tensors), self._eps, torch.get_num_threads())
+        _cpu.norm_forward(tensors, self._eps, torch.get_num_threads())
 
     def backward(self, tensors: Tensors) -> None:
-        cpu.norm_backward(capsules(tensors), self._eps, torch.get_num_threads())
+        _cpu.norm_backward(tensors, self._eps, torch.get_num_threads())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -56,5 +56,5 @@ def weight_grad(d_out: Tensor, x: Tensor) -> Tensor:
 def _matmul(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, a_transposed: bool = False, b_transposed: bool = False, adds: bool = False, relu: bool = False
 ) -> Tensor:
-    cpu.matmul(capsules((a, b, bias, out)), a_transposed, b_transposed, adds, relu, torch.get_num_threads())
+    _cpu.matmul((a, b, bias, out), a_transposed, b_transposed, adds, relu, torch.get_num_threads())
     return out

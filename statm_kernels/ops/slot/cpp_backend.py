@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from statm_kernels import _cpu
 from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.capsules import capsules, cpu
 from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.slot.arguments import Inputs, Options
 
@@ -19,8 +19,8 @@ class Kernels:
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
         tensors = (*inputs, outputs[0], outputs[1] if self._masks else None, kept[0] if kept else self._unkept())
-        cpu.slot_forward(capsules(tensors), *self._numbers, torch.get_num_threads())
+        _cpu.slot_forward(tensors, *self._numbers, torch.get_num_threads())
 
     def backward(self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors) -> None:
         tensors = (*inputs, output_grads[0], output_grads[1] if self._masks else None, kept[0], *input_grads[:5])
-        cpu.slot_backward(capsules(tensors), *self._numbers, torch.get_num_threads())
+        _cpu.slot_backward(tensors, *self._numbers, torch.get_num_threads())

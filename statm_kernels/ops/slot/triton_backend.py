@@ -48,9 +48,14 @@ class Settings:
 
 
 def choose_tiling(slots: int, width: int, dtype: torch.dtype, backward: bool) -> Tiling:
-    heavy = backward and (dtype == torch.float32 or slots > 32)
-    chunk = min(padded(width), 32 if heavy and slots > 16 else 64)
-    return Tiling(32, 2, 1, chunk) if not heavy else Tiling(32, 4, 1, chunk)
+    chunk = min(padded(width), 64)
+    # Roughly the registers that a warp would need for its tile of positions. Past a point, warps share one small tile.
+    load = padded(slots) // 16 * (2 if backward else 1) * (1 if dtype == torch.bfloat16 else 2) * (2 if width > 64 else 1)
+    if load <= 2:
+        return Tiling(64, 4, 1, chunk)
+    if load <= 8 and slots <= 32:
+        return Tiling(16, 4, 1, chunk)
+    return Tiling(16, 8, 1, min(chunk, 32) if slots > 32 and dtype == torch.float32 and backward else chunk)
 
 
 def _settings(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:

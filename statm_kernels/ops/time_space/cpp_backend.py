@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.capsules import capsules, cpu
+from statm_kernels import _cpu
 from statm_kernels.ops.dropout import threshold_and_gain
 from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
@@ -18,9 +18,9 @@ class Kernels:
         self._options = (options.temporal == "as", scale, *dropout, bool(options.separate), options.window)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        cpu.time_space_forward(capsules((*inputs, *outputs)), *self._options, torch.get_num_threads())
+        _cpu.time_space_forward((*inputs, *outputs), *self._options, torch.get_num_threads())
 
     def backward(
         self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
     ) -> None:
-        cpu.time_space_backward(capsules((*inputs, *output_grads, *input_grads)), *self._options, torch.get_num_threads())
+        _cpu.time_space_backward((*inputs, *output_grads, *input_grads), *self._options, torch.get_num_threads())

@@ -102,7 +102,7 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
         splits=splits,
         columns=columns,
         chunk=chunk,
-        keys=16 if columns > 64 or (slots <= 16 and not all_slots) else 32,
+        keys=16 if columns > 64 or (backward and dtype == torch.float32) or (slots <= 16 and not all_slots) else 32,
         all_rows=all_rows,
         row_blocks=row_blocks,
         time_parts=(chunks if all_slots else row_blocks) if time else 0,
