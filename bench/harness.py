@@ -21,6 +21,7 @@ from statm_kernels.diagnostics.timing import time_interleaved
 
 Row = dict[str, Any]
 _BYTES_PER_WORKER = 5 << 30
+_CPU_WORKERS = 2  # the largest case needs 8 GB in each
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -31,7 +32,7 @@ def read_rows(path: Path) -> list[Row]:
 def run(
     name: str, device: torch.device, size: Size, path: Path, *, compiled: bool = True, seconds: float = float("inf")
 ) -> list[Row]:
-    """Measure the cases that `path` lacks, starting none after `seconds`. A case that fails gets a row with its error."""
+    """Measure the cases that `path` lacks, starting none after `seconds`. A failed case's row holds its error."""
     deadline, machine = time.time() + seconds, environment(device)
     rows = [row for row in read_rows(path) if "error" not in row]
     if any((row["machine"], row["compiled"]) != (machine, compiled) for row in rows):
@@ -55,12 +56,10 @@ def run(
 
 def _results(name: str, cases: list[Case], device: torch.device, compiled: bool, deadline: float) -> Iterator[Row]:
     """Compiling the rivals takes far longer than timing them. Workers compile at once, then time one after another."""
-    count = 1
+    count = min(len(cases), os.cpu_count() or 1, _CPU_WORKERS) if compiled else 1
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        count = max(
-            1, min(len(cases), (os.cpu_count() or 1) - 1, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_WORKER)
-        )
+        count = max(1, min(len(cases), os.cpu_count() or 1, torch.cuda.mem_get_info(device)[0] // _BYTES_PER_WORKER))
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, context, _configure)) for _ in range(count)]

@@ -43,7 +43,12 @@ def _grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
     for row in rows:
         parts = ((key, row["case"][key]) for key in groups)
         words = [
-            (f"with {key}" if value else f"no {key}") if isinstance(value, bool) else value if isinstance(value, str) else f"{key} {value}" for key, value in parts
+            (f"with {key}" if value else f"no {key}")
+            if isinstance(value, bool)
+            else value
+            if isinstance(value, str)
+            else f"{key} {value}"
+            for key, value in parts
         ]
         found[", ".join(words)].append(row)
     return dict(sorted(found.items()))
@@ -64,7 +69,9 @@ def summary(rows: list[Row], groups: Sequence[str]) -> str:
             line[f"Over {against}, {mode}"] = f"{geometric_mean(ratios):.2f}x ({min(ratios):.2f}x)"
         if rows[0]["cache_bytes"] and rows[0]["resident_bytes"]:
             shares = [copy_share(row) for row in members if row["resident_bytes"] > row["cache_bytes"]]
-            line["Of copy bandwidth, beyond L2"] = f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
+            line["Of copy bandwidth, beyond L2"] = (
+                f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
+            )
         if rows[0]["tracks_memory"]:
             shares = [memory_share(row) for row in members]
             line[f"Of the {rows[0]['shown']} form's peak memory"] = f"{geometric_mean(shares):.0%} ({max(shares):.0%})"
@@ -78,7 +85,10 @@ def details(rows: list[Row]) -> str:
         line = dict(row["case"])
         for mode, times in row["microseconds"].items():
             rival, time = best_rival(row, mode)
-            line[f"{mode}: ours, µs"], line[f"{mode}: best rival, µs"] = f"{times['ours']:,.1f}", f"{time:,.1f} ({rival})"
+            line[f"{mode}: ours, µs"], line[f"{mode}: best rival, µs"] = (
+                f"{times['ours']:,.1f}",
+                f"{time:,.1f} ({rival})",
+            )
             line[f"{mode}: speed-up"] = f"{speedup(row, mode):.2f}"
             if row["shown"]:
                 line[f"{mode}: {row['shown']}, µs"] = f"{best_rival(row, mode, shown=True)[1]:,.1f}"

@@ -39,9 +39,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print(environment(arguments.device))
     for tenth, (seconds, peak) in enumerate(stream(arguments.frames, arguments.batch, arguments.device), start=1):
-        print(
-            f"to frame {tenth * (arguments.frames // 10):>6}: {seconds * 1e6:8.1f} us per step, peak {peak / 1e6:.1f} MB"
-        )
+        frame = tenth * (arguments.frames // 10)
+        print(f"to frame {frame:>6}: {seconds * 1e6:8.1f} us per step, peak {peak / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ def time_space_candidates(backward: bool, dtype: torch.dtype, width: int, slots:
     return [each for each in found if 1 <= 512 * each.warps / (each.rows * row_bytes) <= 8]
 
 
-def time_space(backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, length: int, device: torch.device) -> Prepared:
+def time_space(
+    backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, length: int, device: torch.device
+) -> Prepared:
     drawn = Workload(batch, slots, length, 4, width, str(dtype).removeprefix("torch.")).inputs(device)
     inputs = Inputs._make([*drawn, None, None, torch.full((batch,), length, device=device), None, None])
     out, kept = torch.randn_like(drawn[0]), torch.zeros(2 * drawn[0].numel(), device=device)
@@ -79,24 +81,49 @@ def rollout_candidates(dtype: torch.dtype, slots: int, qkv: int, hidden: int) ->
     ]
 
 
-def rollout(dtype: torch.dtype, slots: int, qkv: int, hidden: int, batch: int, length: int, device: torch.device) -> Prepared:
+def rollout(
+    dtype: torch.dtype, slots: int, qkv: int, hidden: int, batch: int, length: int, device: torch.device
+) -> Prepared:
     problem = Problem(batch, slots, 128, 4, qkv // 4, hidden, False, False, 1e-6, False, device, *[dtype] * 4)
     found = stock_weights(STATM(qkv_dim=qkv, mlp_dim=hidden).to(device, dtype))
     assert found is not None
     shapes = [problem.ring(length), problem.ring(length), problem.ring(6), (batch, slots, 128), (batch, slots, 128)]
-    tensors = [*(torch.randn(shape, dtype=dtype, device=device) for shape in shapes), torch.full((batch,), length, device=device)]
+    tensors = [
+        *(torch.randn(shape, dtype=dtype, device=device) for shape in shapes),
+        torch.full((batch,), length, device=device),
+    ]
     return lambda: block.Rollout(problem, (slots * 128, 0, 128), 1, 1, length).launch, [*tensors, None, *found[0]]
 
 
 def slot_candidates(backward: bool, dtype: torch.dtype, width: int, slots: int) -> list:
-    chunks = {32: (32,), 64: (32, 64) if dtype == torch.float32 else (64,)}.get(width, (32, 64) if dtype == torch.float32 else (64, 128))
-    shapes = [(16, 1, 1), (16, 2, 1), (16, 4, 1), (16, 8, 1), (32, 2, 1), (32, 2, 3), (32, 4, 1), (64, 4, 1), (64, 4, 3)]
+    chunks = {32: (32,), 64: (32, 64) if dtype == torch.float32 else (64,)}.get(
+        width, (32, 64) if dtype == torch.float32 else (64, 128)
+    )
+    shapes = [
+        (16, 1, 1),
+        (16, 2, 1),
+        (16, 4, 1),
+        (16, 8, 1),
+        (32, 2, 1),
+        (32, 2, 3),
+        (32, 4, 1),
+        (64, 4, 1),
+        (64, 4, 3),
+    ]
     return [slot.Tiling(*shape, chunk) for shape, chunk in product(shapes, chunks) if width <= 64 or shape[2] == 1]
 
 
-def slot_attention(backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, positions: int, device: torch.device) -> Prepared:
-    q, k, gain = (torch.randn(shape, dtype=dtype, device=device) for shape in ((batch, slots, width), (batch, positions, width), width))
-    inputs, scratch = slot_arguments.Inputs(q, k, None, gain, gain, None), torch.ones(64 * batch, slots + 2, width + 1, device=device)
+def slot_attention(
+    backward: bool, dtype: torch.dtype, width: int, slots: int, batch: int, positions: int, device: torch.device
+) -> Prepared:
+    q, k, gain = (
+        torch.randn(shape, dtype=dtype, device=device)
+        for shape in ((batch, slots, width), (batch, positions, width), width)
+    )
+    inputs, scratch = (
+        slot_arguments.Inputs(q, k, None, gain, gain, None),
+        torch.ones(64 * batch, slots + 2, width + 1, device=device),
+    )
 
     def launch() -> Launch:
         kernels = slot.Kernels(inputs, slot_arguments.Options(), True)
@@ -107,13 +134,25 @@ def slot_attention(backward: bool, dtype: torch.dtype, width: int, slots: int, b
 
 FAMILIES = {
     "time_space": Family(
-        list(product((False, True), DTYPES, WIDTHS, SLOTS)), list(product(BATCHES, MEMORIES)), (triton_settings, "choose_tiling"), time_space_candidates, time_space
+        list(product((False, True), DTYPES, WIDTHS, SLOTS)),
+        list(product(BATCHES, MEMORIES)),
+        (triton_settings, "choose_tiling"),
+        time_space_candidates,
+        time_space,
     ),
     "rollout": Family(
-        [(dtype, *sizes) for dtype in DTYPES for sizes in ((11, 128, 256), (24, 256, 1024))], list(product(BATCHES, (6, 24))), (block, "choose_rollout_tiling"), rollout_candidates, rollout
+        [(dtype, *sizes) for dtype in DTYPES for sizes in ((11, 128, 256), (24, 256, 1024))],
+        list(product(BATCHES, (6, 24))),
+        (block, "choose_rollout_tiling"),
+        rollout_candidates,
+        rollout,
     ),
     "slot_attention": Family(
-        list(product((False, True), DTYPES, (32, 64, 192), (11, 24))), [(1, 4096), (32, 256), (32, 4096), (256, 1369)], (slot, "choose_tiling"), slot_candidates, slot_attention
+        list(product((False, True), DTYPES, (32, 64, 192), (11, 24))),
+        [(1, 4096), (32, 256), (32, 4096), (256, 1369)],
+        (slot, "choose_tiling"),
+        slot_candidates,
+        slot_attention,
     ),
 }
 
@@ -134,7 +173,9 @@ def compile_one(name: str, kind: tuple, tiling: Any, target: GPUTarget) -> dict[
 def _time(family: Family, kind: tuple, size: tuple, tilings: list) -> list[float]:
     make, tensors = family.prepare(*kind, *size, GPU)
     calls = {str(index): partial(_launch(family, make, tiling), tensors) for index, tiling in enumerate(tilings)}
-    return [round(timing.seconds * 1e6, 1) for timing in time_interleaved(calls, GPU, graphs=True, seconds=0.002).values()]
+    return [
+        round(timing.seconds * 1e6, 1) for timing in time_interleaved(calls, GPU, graphs=True, seconds=0.002).values()
+    ]
 
 
 def main() -> None:
@@ -142,20 +183,34 @@ def main() -> None:
     parser.add_argument("--kernels", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--out", type=Path, help="a file to which every time measured is appended")
     arguments = parser.parse_args()
-    target, room = driver.active.get_current_target(), torch.cuda.get_device_properties(GPU).shared_memory_per_block_optin
+    target, room = (
+        driver.active.get_current_target(),
+        driver.active.utils.get_device_properties(torch.cuda.current_device())["max_shared_mem"],
+    )
     kinds = [(name, kind) for name in arguments.kernels for kind in FAMILIES[name].kinds]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [
-            {tiling: pool.submit(compile_one, name, kind, tiling, target) for tiling in [None, *FAMILIES[name].candidates(*kind)]}
+            {
+                tiling: pool.submit(compile_one, name, kind, tiling, target)
+                for tiling in [None, *FAMILIES[name].candidates(*kind)]
+            }
             for name, kind in kinds
         ]
     for (name, kind), compiled in zip(kinds, jobs, strict=True):
         tilings = [tiling for tiling, job in compiled.items() if not job.exception() and job.result()["shared"] <= room]
         times = [_time(FAMILIES[name], kind, size, tilings) for size in FAMILIES[name].sizes]
         scores = [geometric_mean(each[index] / min(each) for each in times) for index in range(len(tilings))]
-        print(name, *kind, f"in use: {scores[0]:.2f}; best: {min(scores):.2f}, {tilings[scores.index(min(scores))]}", flush=True)
+        print(
+            name,
+            *kind,
+            f"in use: {scores[0]:.2f}; best: {min(scores):.2f}, {tilings[scores.index(min(scores))]}",
+            flush=True,
+        )
         if arguments.out:
-            rows = [(tiling, compiled[tiling].result(), score, each) for tiling, score, each in zip(tilings, scores, zip(*times, strict=True), strict=True)]
+            rows = [
+                (tiling, compiled[tiling].result(), score, each)
+                for tiling, score, each in zip(tilings, scores, zip(*times, strict=True), strict=True)
+            ]
             with arguments.out.open("a") as file:
                 print(json.dumps({"kernel": name, "kind": list(map(str, kind)), "rows": rows}), file=file)
 

@@ -134,7 +134,9 @@ class TimeSpaceAttention(nn.Module):
         if self.temporal is None:
             raise ValueError("this layer has no temporal attention")
         options = self._options(slots, slot_mask, age_codes)
-        (out, _), memory = self._attend(memory, self._project_time(slots, slots if entry is None else entry), None, options)
+        (out, _), memory = self._attend(
+            memory, self._project_time(slots, slots if entry is None else entry), None, options
+        )
         return self.time_out(out.flatten(2)), memory
 
     def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None, age_codes: Tensor | None = None) -> Tensor:
@@ -158,7 +160,9 @@ class TimeSpaceAttention(nn.Module):
         rows = slice(first * self.qkv_dim, (first + 3) * self.qkv_dim)
         self.in_proj.weight[rows], out.weight[:] = source.in_proj_weight, source.out_proj.weight
         if self.in_proj.bias is not None:
-            self.in_proj.bias[rows], out.bias[:] = (0, 0) if source.in_proj_bias is None else (source.in_proj_bias, source.out_proj.bias)
+            self.in_proj.bias[rows], out.bias[:] = (
+                (0, 0) if source.in_proj_bias is None else (source.in_proj_bias, source.out_proj.bias)
+            )
 
     def empty_memory(self, slots: Tensor) -> RingMemory:
         """A memory shaped for frames like `slots`. Starting from it, not from None, saves a compiled step one graph."""
@@ -191,7 +195,8 @@ class TimeSpaceAttention(nn.Module):
         if isinstance(memory, _Clip):
             in_space = {name: value for name, value in options.items() if not name.startswith("age_")}
             across = None if space is None else time_space_attention(None, None, None, *space, **in_space)
-            return (clip_attention(*time, memory.frames, self.capacity, **options), across), memory
+            q, k, v = time
+            return (clip_attention(q, k, v, memory.frames, self.capacity, **options), across), memory
         memory = given_or_new(memory, self.capacity)
         aged = "age_keys" in options
         if aged and memory.capacity != self.capacity:

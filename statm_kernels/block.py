@@ -1,5 +1,7 @@
 """The STATM predictor block, in every variant of the paper."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -62,7 +64,8 @@ class STATM(nn.Module):
     @property
     def capacity(self) -> int | None:
         """The size of the memories that this block starts. No weight depends on it, so it can be set."""
-        return self.attention.capacity
+        attention: Any = self._modules["attention"]  # read at every step, and an attribute look-up takes a microsecond
+        return attention.capacity
 
     @capacity.setter
     def capacity(self, capacity: int | None) -> None:
@@ -73,7 +76,7 @@ class STATM(nn.Module):
     ) -> tuple[Tensor, RingMemory | None]:
         """One frame, [B, N, D]. Returns the prediction and the memory with that frame in it; None starts a clip."""
         if fused := plan_for(self, slots, slot_mask):
-            result = fused[0].step(slots, memory, self._modules["attention"].capacity, slot_mask, fused[1])  # type: ignore[union-attr]
+            result = fused[0].step(slots, memory, self.capacity, slot_mask, fused[1])
             if result is not None:
                 return result
         return self._composed(slots, memory, slot_mask)
@@ -112,7 +115,9 @@ class STATM(nn.Module):
     def extra_repr(self) -> str:
         return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
 
-    def _composed(self, slots: Tensor, memory: RingMemory | None, slot_mask: Tensor | None) -> tuple[Tensor, RingMemory | None]:
+    def _composed(
+        self, slots: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
+    ) -> tuple[Tensor, RingMemory | None]:
         expect_shape("slots", slots, "BND", (None, None, self.attention.dim))
         entry = slots if self.memory_norm is None else self.memory_norm(slots)
         if self.fusion == "t+s":

@@ -27,10 +27,22 @@ class _GRU(nn.Module):
         for gate in self.from_state.weight.detach().chunk(3):
             nn.init.orthogonal_(gate)
 
-    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
-        from_input, state_bias = self.from_input, functional.pad(self.candidate_bias, (2 * state.shape[-1], 0))
-        rows = inputs.flatten(0, 1), state.flatten(0, 1)
-        return torch.gru_cell(*rows, from_input.weight, self.from_state.weight, from_input.bias, state_bias).view(state.shape)
+    def forward(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
+        """`projection` is the weight of a linear layer that `inputs` have yet to pass through."""
+        weight, inputs = self.from_input.weight, inputs.flatten(0, 1)
+        if projection is not None and _merges(len(inputs), projection, weight):
+            weight = weight @ projection
+        elif projection is not None:
+            inputs = functional.linear(inputs, projection)
+        state_bias = functional.pad(self.candidate_bias, (2 * state.shape[-1], 0))
+        return torch.gru_cell(
+            inputs, state.flatten(0, 1), weight, self.from_state.weight, self.from_input.bias, state_bias
+        ).view(state.shape)
+
+
+def _merges(rows: int, first: Tensor, second: Tensor) -> bool:
+    """Whether two linear layers in a row take less arithmetic with their weights multiplied first."""
+    return (rows + len(first)) * first.shape[1] * len(second) < rows * (first.numel() + second.numel())
 
 
 class SlotAttention(nn.Module):
@@ -102,20 +114,35 @@ class SlotAttention(nn.Module):
 
         Code bases differ in `iterations`, `epsilon_on` and the other `options`, and weights do not show them.
         """
-        layer = cls(query.in_features, key.in_features, iterations, query.out_features, epsilon_on=epsilon_on, **options)
+        layer = cls(
+            query.in_features, key.in_features, iterations, query.out_features, epsilon_on=epsilon_on, **options
+        )
         expected = (query.out_features, query.out_features, key.in_features, query.out_features, query.in_features)
         if (key.out_features, value.out_features, value.in_features, gru.input_size, gru.hidden_size) != expected:
-            raise ValueError(f"the widths of these parts do not fit: query {query}, key {key}, value {value}, gru {gru}")
-        parts = {"slot_norm": slot_norm, "feature_norm": feature_norm, "query": query, "key": key, "value": value, "mlp": mlp}
+            raise ValueError(
+                f"the widths of these parts do not fit: query {query}, key {key}, value {value}, gru {gru}"
+            )
+        parts = {
+            "slot_norm": slot_norm,
+            "feature_norm": feature_norm,
+            "query": query,
+            "key": key,
+            "value": value,
+            "mlp": mlp,
+        }
         for name, part in parts.items():
             setattr(layer, name, copy.deepcopy(part))
         biases = (gru.bias_ih, gru.bias_hh) if gru.bias else gru.weight_ih.new_zeros(2, 3 * layer.dim)
         gates, candidate = biases[1].split([2 * layer.dim, layer.dim])
         weights = {"from_input.weight": gru.weight_ih, "from_state.weight": gru.weight_hh, "candidate_bias": candidate}
-        layer.gru.to(gru.weight_ih).load_state_dict(weights | {"from_input.bias": biases[0] + functional.pad(gates, (0, layer.dim))})
+        layer.gru.to(gru.weight_ih).load_state_dict(
+            weights | {"from_input.bias": biases[0] + functional.pad(gates, (0, layer.dim))}
+        )
         return layer
 
-    def forward(self, slots: Tensor, features: Tensor, return_masks: bool = False, *, slot_mask: Tensor | None = None) -> Any:
+    def forward(
+        self, slots: Tensor, features: Tensor, return_masks: bool = False, *, slot_mask: Tensor | None = None
+    ) -> Any:
         """Update slots [B, N, D] from features [B, P, C].
 
         Args:
@@ -124,23 +151,35 @@ class SlotAttention(nn.Module):
         """
         expect_shape("slots", slots, "BND", (None, None, self.dim))
         expect_shape("features", features, "BPC", (len(slots), None, self.input_dim))
-        norm, key, value = self.feature_norm, self.key, self.value
-        options = {"scale": self.scale, "epsilon": self.epsilon, "epsilon_on": self.epsilon_on, "slot_mask": slot_mask}
+        norm, query, key, value = self.feature_norm, self.query, self.key, self.value
+        options: dict[str, Any] = {
+            "scale": self.scale,
+            "epsilon": self.epsilon,
+            "epsilon_on": self.epsilon_on,
+            "slot_mask": slot_mask,
+        }
         folds = self._is_stock() and self.input_dim <= MAX_WIDTH
-        if not folds:
+        if folds:
+            if features.dtype == torch.float32:  # narrowed once, and not in every round
+                features = features.to(autocast_dtype(features.device.type) or torch.float32)
+            options |= {"k": features, "norm_weight": norm.weight, "norm_bias": norm.bias, "norm_eps": norm.eps}
+        else:
             features = norm(features)
             options |= {"k": key(features), "v": value(features)}
-        elif features.dtype == torch.float32:  # narrowed once, and not in every round
-            features = features.to(autocast_dtype(features.device.type) or torch.float32)
-        if folds:
-            options |= {"k": features, "norm_weight": norm.weight, "norm_bias": norm.bias, "norm_eps": norm.eps}
+        merges = folds and _merges(slots.shape[0] * slots.shape[1], query.weight, key.weight.t())
         given = slots
         for iteration in range(self.iterations):
-            last = iteration == self.iterations - 1
-            queries = self.query(self.slot_norm(slots))
-            found = slot_attention(queries @ key.weight if folds else queries, return_masks=return_masks and last, **options)
+            last, normed = iteration == self.iterations - 1, self.slot_norm(slots)
+            queries = (
+                normed @ (query.weight.t() @ key.weight)
+                if merges
+                else query(normed) @ key.weight
+                if folds
+                else query(normed)
+            )
+            found = slot_attention(queries, return_masks=return_masks and last, **options)
             means, masks = found if return_masks and last else (found, None)
-            slots = self.gru(value(means) if folds else means, slots)
+            slots = self.gru(means, slots, value.weight if folds else None)
             if self.mlp is not None and (self.mlp_on_last or not last):
                 slots = slots + self.mlp(slots)
         if slot_mask is not None:
@@ -149,11 +188,11 @@ class SlotAttention(nn.Module):
 
     def _is_stock(self) -> bool:
         """Folding reads the weights of these layers and does not call them, so they must be stock ones."""
-        norm, key, value = self.feature_norm, self.key, self.value
-        stock = (type(norm), type(key), type(value)) == (nn.LayerNorm, nn.Linear, nn.Linear)
-        if not stock or any(layer._forward_hooks or layer._forward_pre_hooks for layer in (norm, key, value)):
+        norm, projections = self.feature_norm, (self.query, self.key, self.value)
+        if any(layer._forward_hooks or layer._forward_pre_hooks for layer in (norm, *projections)):
             return False
-        return key.bias is None and value.bias is None and norm.bias is not None
+        plain = all(type(layer) is nn.Linear and layer.bias is None for layer in projections)
+        return plain and type(norm) is nn.LayerNorm and norm.bias is not None
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}, epsilon_on={self.epsilon_on!r}"

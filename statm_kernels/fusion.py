@@ -56,7 +56,13 @@ def stock_weights(block: Any) -> tuple[list[Tensor | None], tuple] | None:
         return None
     for layer in (attention, mlp, activation, *linears, *filter(None, norms)):
         state = layer.__dict__
-        if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"] or "forward" in state:
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state
+        ):
             return None
     weights: list[Tensor | None] = []
     eps = getattr(norms[0], "eps", None)
@@ -78,16 +84,31 @@ def _plan(tensors: Any, options: tuple) -> "FusedBlock | None":
         return None
     w, device, narrow = Weights(*weights), slots.device, autocast_dtype(slots.device.type)
     (hidden, dim), qkv, weight_dtype = w.up_weight.shape, w.space_weight.shape[1], w.in_weight.dtype
-    shapes = [(6 * qkv, dim), (6 * qkv,), *[(dim, qkv), (dim,)] * 2, (hidden, dim), (hidden,), (dim, hidden), *[(dim,)] * 9]
+    shapes = [
+        (6 * qkv, dim),
+        (6 * qkv,),
+        *[(dim, qkv), (dim,)] * 2,
+        (hidden, dim),
+        (hidden,),
+        (dim, hidden),
+        *[(dim,)] * 9,
+    ]
     for x, shape in zip(weights[:present], shapes, strict=False):
         if (x.shape, x.dtype, x.device) != (shape, weight_dtype, device) or not x.is_contiguous():
             return None
     dtypes = {slots.dtype, weight_dtype, narrow or weight_dtype}
-    if not dtypes <= set(KERNEL_DTYPES if device.type == "cuda" else [torch.float32]) or (len(dtypes) > 1 and not narrow):
+    if not dtypes <= set(KERNEL_DTYPES if device.type == "cuda" else [torch.float32]) or (
+        len(dtypes) > 1 and not narrow
+    ):
         return None
     if slots.ndim not in (3, 4) or slots.shape[-1] != dim or slots.stride(-1) != 1 or not slots.numel():
         return None
-    if slots.shape[-2] > MAX_SLOTS or qkv // heads > MAX_WIDTH or dim > 1024 or (narrow and pre_norm and slots.dtype != torch.float32):
+    if (
+        slots.shape[-2] > MAX_SLOTS
+        or qkv // heads > MAX_WIDTH
+        or dim > 1024
+        or (narrow and pre_norm and slots.dtype != torch.float32)
+    ):
         return None
     backend_name = backend.choose(backend.requested, device)
     if backend_name == "reference":
@@ -96,7 +117,18 @@ def _plan(tensors: Any, options: tuple) -> "FusedBlock | None":
         expect_mask("slot_mask", slot_mask, "BN", slots if slots.ndim == 3 else slots[:, 0])
     sizes = (len(slots), slots.shape[-2], dim, heads, qkv // heads, hidden)
     dtype, out_dtype = narrow or slots.dtype, torch.float32 if narrow else slots.dtype
-    problem = Problem(*sizes, pre_norm, single_residual, eps, slot_mask is not None, device, slots.dtype, weight_dtype, dtype, out_dtype)
+    problem = Problem(
+        *sizes,
+        pre_norm,
+        single_residual,
+        eps,
+        slot_mask is not None,
+        device,
+        slots.dtype,
+        weight_dtype,
+        dtype,
+        out_dtype,
+    )
     needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     return FusedBlock(problem, backend_name, slots, needs_grad)
 
@@ -129,7 +161,9 @@ class FusedBlock:
         @lru_cache(16)
         def rollout(steps: int, length: int) -> tuple[Callable, Callable[[], Tensor]]:
             shape = (p.batch, steps, p.slots, p.dim) if self._is_clip else (p.batch, p.slots, p.dim)
-            return kernels.Rollout(p, clip_strides, self._frames, steps, length), Buffer(shape, p.out_dtype).allocator(p.device)
+            return kernels.Rollout(p, clip_strides, self._frames, steps, length), Buffer(shape, p.out_dtype).allocator(
+                p.device
+            )
 
         self._rollout = rollout
 
@@ -151,17 +185,23 @@ class FusedBlock:
         if self._training is None or memory.is_stream:
             return None
         memory.check_grad_mode(self._needs_grad)
-        out, ring, tape = self._training.step(slots, memory.stored(), memory.next_length(), slot_mask, weights, memory.tape)
-        return out, memory.successor(*ring, tape=tape)
+        out, ring, tape = self._training.step(
+            slots, memory.stored(), memory.next_length(), slot_mask, weights, memory.tape
+        )
+        return out, memory.successor(ring[0], ring[1], ring[2], tape)
 
     def sequence(self, clip: Tensor, capacity: int | None, slot_mask: Tensor | None, weights: Tensors) -> Tensor | None:
         if self._training is None or self._frames > MAX_SLOTS:
             return None
         slot_mask = None if slot_mask is None else slot_mask.repeat(self._frames, 1)
-        out = self._training.clip(clip.transpose(0, 1).flatten(0, 1), min(self._frames, capacity or self._frames), slot_mask, weights)
+        out = self._training.clip(
+            clip.transpose(0, 1).flatten(0, 1), min(self._frames, capacity or self._frames), slot_mask, weights
+        )
         return out.unflatten(0, (self._frames, -1)).transpose(0, 1).contiguous()
 
-    def rollout(self, clip: Tensor, steps: int, capacity: int | None, slot_mask: Tensor | None, weights: Tensors) -> Tensor | None:
+    def rollout(
+        self, clip: Tensor, steps: int, capacity: int | None, slot_mask: Tensor | None, weights: Tensors
+    ) -> Tensor | None:
         if not self._infers:
             return None
         p, written = self._problem, self._frames + steps - 1

@@ -38,7 +38,9 @@ class RingMemory:
         expect_shape("keys", keys, "BLNHE", [None] * 5)
         expect_shape("values", values, "BLNHE", keys.shape)
         expect_shape("count", count, "B", keys.shape[:1])
-        return cls(None if unlimited else int(keys.shape[1]))._holding(keys.contiguous(), values.contiguous(), count.long().contiguous())
+        return cls(None if unlimited else int(keys.shape[1]))._holding(
+            keys.contiguous(), values.contiguous(), count.long().contiguous()
+        )
 
     @classmethod
     def empty(
@@ -168,7 +170,11 @@ class RingMemory:
         keys, values, count = self._tensors
         shape = keys.shape
         alike = values.shape == shape and keys.dtype == values.dtype == dtype and count.dtype == torch.int64
-        fits = (shape[0], *shape[2:]) == frame and count.shape == shape[:1] and keys.device == values.device == count.device == device
+        fits = (
+            (shape[0], *shape[2:]) == frame
+            and count.shape == shape[:1]
+            and keys.device == values.device == count.device == device
+        )
         return alike and fits and keys.is_contiguous() and values.is_contiguous() and count.is_contiguous()
 
     def next_length(self) -> int:

@@ -51,7 +51,12 @@ class StatefulPredictor(nn.Module):
                 "a checkpoint is running this step again, which would remember its frame twice; "
                 "use the block itself, which takes and returns its memory"
             )
-        clip = {"shape": list(slots.shape), "device": slots.device, "training mode": self.training, "grad mode": grad_enabled}
+        clip = {
+            "shape": list(slots.shape),
+            "device": slots.device,
+            "training mode": self.training,
+            "grad mode": grad_enabled,
+        }
         for name, before in self._clip.items() if self.memory is not None else ():
             if clip[name] != before:
                 raise RuntimeError(f"the {name} changed from {before} to {clip[name]} within a clip; {_REMEDY}")

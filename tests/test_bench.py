@@ -24,6 +24,17 @@ def test_rivals_compute_the_op(rival, separate):
     torch.testing.assert_close(got, list(expected) if separate else [expected])
 
 
+@pytest.mark.parametrize(
+    ("suite", "case"), [(name, case) for name in ("block", "slot_attention") for case in SUITES[name].cases(CPU, "toy")]
+)
+def test_layer_rivals_compute_what_the_layers_do(suite, case, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.arange(x.numel()).view(x.shape).sin())  # equal cotangents
+    results = {name: call() for name, call in SUITES[suite].contest(case, CPU, False).calls.items()}
+    ours = results.pop("ours")
+    for theirs in results.values():
+        torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=1e-4)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU this is the real, long check")
 def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "bench.gpu_check", "--out", tmp_path], cwd=pytestconfig.rootpath, check=True)

@@ -29,25 +29,35 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         shapes = [(batch, SMALL, dtype) for batch, dtype in product((1, 32, 256), dict.fromkeys(("float32", half)))]
         shapes += [(batch, LARGE, half) for batch in ((1, 32, 256) if device.type == "cuda" else (1, 32))]
     names = ("work", "frames", "batch", "slots", "qkv", "mlp", "dtype")
-    return [dict(zip(names, (*work, batch, *widths, dtype), strict=True)) for batch, widths, dtype in shapes for work in WORKS]
+    return [
+        dict(zip(names, (*work, batch, *widths, dtype), strict=True))
+        for batch, widths, dtype in shapes
+        for work in WORKS
+    ]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     work, frames, dtype = case["work"], case["frames"], getattr(torch, case["dtype"])
     block = STATM(qkv_dim=case["qkv"], mlp_dim=case["mlp"], capacity=CAPACITY).to(device, dtype)
-    given = {"step": CAPACITY, "rollout": OBSERVED}.get(work, frames)
+    given = {"step": CAPACITY, "rollout": OBSERVED}.get(work, int(frames))
     clip = torch.randn(case["batch"], given, case["slots"], 128, dtype=dtype, device=device)
     attentions: dict[str, Any] = {rival.__name__: rival for rival in rivals.EAGER}
     if compiled:  # of the compiled forms, the one that the op's own benchmark finds fastest there
         fused_space = device.type == "cpu" or (case["slots"] > 16 and case["batch"] > 1)
         attentions["compiled"] = rivals.mixed if fused_space else rivals.broadcast
     if work in ("step", "rollout"):
-        calls = {name: torch.no_grad()(call) for name, call in (_steps if work == "step" else _rollouts)(block, clip, attentions).items()}
+        calls = {
+            name: torch.no_grad()(call)
+            for name, call in (_steps if work == "step" else _rollouts)(block, clip, attentions).items()
+        }
     else:
         leaves = [clip.requires_grad_(), *block.parameters()]
         forwards = loops(block, clip, attentions, work == "sequence")
-        calls = {name: rivals.with_backward(partial(lambda forward: (forward(),), forward), leaves) for name, forward in forwards.items()}
+        calls = {
+            name: rivals.with_backward(partial(lambda forward: (forward(),), forward), leaves)
+            for name, forward in forwards.items()
+        }
 
     weights, tokens = sum(x.numel() for x in block.parameters()), case["batch"] * case["slots"] * frames
     passes = 1 if work in ("step", "rollout") else 3
@@ -59,25 +69,24 @@ def _step_of(step: Callable, name: str, dynamic: bool | None = False) -> Callabl
     return torch.compile(step, fullgraph=True, dynamic=dynamic) if name == "compiled" else step
 
 
-def _ring(block: STATM, clip: Tensor) -> Tensor:
-    return clip.new_empty(2, len(clip), block.heads, clip.shape[2], CAPACITY, block.attention.head_dim).normal_()
-
-
 @torch.no_grad()
 def _steps(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, Call]:
     """One step on a full memory."""
     history, stream = [x.contiguous() for x in clip.unbind(1)], RingMemory(CAPACITY).stream()
-    for slots in history:
-        block(slots, stream)
-    ring, position = _ring(block, clip), torch.zeros(1, dtype=torch.int64, device=clip.device)
-    calls: dict[str, Call] = {"ours": partial(block, slots, stream)}
+    slots = history[-1]
+    for frame in (slots, *history[:-1]):  # the timed step replaces the first of these
+        block(frame, stream)
+    ring = torch.stack([rivals.heads_first(x) for x in (stream.keys, stream.values)])
+    position = torch.zeros(1, dtype=torch.int64, device=clip.device)
+    calls: dict[str, Call] = {"ours": lambda: block(slots, stream)[0]}
     for name, attention in attentions.items():
         calls[name] = partial(_step_of(ring_step, name), block, attention, slots, ring, position, CAPACITY)
     return calls | {"published": partial(published_step, block, rivals.einsum, history)}
 
 
 def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, Call]:
-    ring, positions = _ring(block, clip), [torch.tensor([t], device=clip.device) for t in range(CAPACITY)]
+    ring = clip.new_empty(2, len(clip), block.heads, clip.shape[2], CAPACITY, block.attention.head_dim)
+    positions = [torch.tensor([t], device=clip.device) for t in range(CAPACITY)]
 
     def cached(step: Callable, attention: Any) -> Tensor:
         layer, split = block.attention.in_proj, 4 * block.attention.qkv_dim
@@ -94,7 +103,9 @@ def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[st
             history.append(published_step(block, rivals.einsum, history[-CAPACITY:]))
         return torch.stack(history[OBSERVED:], 1)
 
-    calls: dict[str, Call] = {name: partial(cached, _step_of(ring_step, name, None), attention) for name, attention in attentions.items()}
+    calls: dict[str, Call] = {
+        name: partial(cached, _step_of(ring_step, name, None), attention) for name, attention in attentions.items()
+    }
     return {"ours": partial(block.rollout, clip, STEPS)} | calls | {"published": published}
 
 
@@ -109,7 +120,9 @@ def loops(block: STATM, clip: Tensor, attentions: dict[str, Any], at_once: bool)
     def published(slots: Tensor, history: tuple) -> tuple:
         return published_step(block, rivals.einsum, [*history, slots]), (*history, slots)
 
-    forwards: dict[str, Callable[[], Tensor]] = {"ours": partial(block.sequence, clip) if at_once else partial(loop, block, clip, None)}
+    forwards: dict[str, Callable[[], Tensor]] = {
+        "ours": partial(block.sequence, clip) if at_once else partial(loop, block, clip, None)
+    }
     for name, attention in attentions.items():
         # A short clip compiles whole, which is fastest. A long one would take minutes, so there the step is compiled.
         if clip.shape[1] <= OBSERVED:

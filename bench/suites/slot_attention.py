@@ -32,8 +32,15 @@ def folded(layer: SlotAttention, slots: Tensor, features: Tensor) -> tuple[Tenso
 def cases(device: torch.device, size: Size) -> list[Case]:
     dtypes = ("float32", "bfloat16") if device.type == "cuda" else ("float32",)
     shapes = [(BATCHES[b], SLOTS[(b + f) % 3], *FEATURES[f]) for b, f in product(range(3), range(4))]
-    calls = {"toy": [((2, 3, 20, 8), "float32")], "short": product(shapes[4:8], dtypes[-1:]), "full": product(shapes, dtypes)}[size]
-    return [dict(zip(("batch", "slots", "positions", "width", "dtype"), (*shape, dtype), strict=True)) for shape, dtype in calls]
+    calls = {
+        "toy": [((2, 3, 20, 8), "float32")],
+        "short": product(shapes[4:8], dtypes[-1:]),
+        "full": product(shapes, dtypes),
+    }[size]
+    return [
+        dict(zip(("batch", "slots", "positions", "width", "dtype"), (*shape, dtype), strict=True))
+        for shape, dtype in calls
+    ]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
@@ -44,10 +51,14 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     slots, features = (torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes)
     forms: dict[str, Callable] = {"ours": lambda layer, *inputs: (layer(*inputs),), "folded": folded, "usual": usual}
     if compiled:
-        forms |= {f"compiled {form.__name__}": torch.compile(form, fullgraph=True, dynamic=False) for form in (folded, usual)}
+        forms |= {
+            f"compiled {form.__name__}": torch.compile(form, fullgraph=True, dynamic=False) for form in (folded, usual)
+        }
     leaves = [slots, features, *layer.parameters()]
     calls = {name: with_backward(partial(form, layer, slots, features), leaves) for name, form in forms.items()}
-    flops = 12 * case["slots"] * features.numel() + 6 * sum(x.numel() for x in layer.parameters()) * slots.shape[:2].numel()
+    flops = (
+        12 * case["slots"] * features.numel() + 6 * sum(x.numel() for x in layer.parameters()) * slots.shape[:2].numel()
+    )
     return Contest(calls, 3 * features.nbytes, flops=flops, shown="usual", tracks_memory=True)
 
 

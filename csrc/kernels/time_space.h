@@ -37,7 +37,8 @@ class TimeSpaceWorker {
     const Branch<T> time = Branch<T>::time(a_, b), space = Branch<T>::space(a_, b);
     const BranchGrads<T> d_time{{d.time, b}, {d.q_time, b}, {d.keys, b}, {d.values, b}};
     const BranchGrads<T> d_space{{d.space, b}, {d.q, b}, {d.k, b}, {d.v, b}};
-    look_ahead(b + 1, {&d.q, &d.k, &d.v, &d.q_time, &d.time, &d.space});
+    const Tensor none;
+    look_ahead(b + 1, {&d.q, &d.k, &d.v, &d.q_time, &d.time, d.space.data == d.time.data ? &none : &d.space});
     if (a_.q_time && !a_.all_slots) own_past_.backward(time, first_head, heads, d_time);
     for (Index head = first_head; head < first_head + heads; ++head) {
       if (a_.q_time && a_.all_slots) shared_.backward(time, head, d_time);
@@ -50,9 +51,17 @@ class TimeSpaceWorker {
   void look_ahead(Index sample, std::initializer_list<const Tensor*> more) {
     shared_.lookahead.clear();
     if (sample >= a_.batch) return;
-    for (const auto& frames : {more, {&a_.v, &a_.k, &a_.q, &a_.q_time}})
-      for (const Tensor* frame : frames)
-        if (frame->stride[1] == a_.heads * a_.width) shared_.lookahead.add(View<const T>(*frame, sample).data, a_.slots * frame->stride[1] * sizeof(T));
+    const Index row = a_.heads * a_.width;
+    for (const auto& frames : {more, {&a_.v, &a_.k, &a_.q, &a_.q_time}}) {
+      for (const Tensor* frame : frames) {
+        const View<const T> view(*frame, sample);
+        if (!view.data || view.head_stride != a_.width) continue;
+        if (view.slot_stride == row) shared_.lookahead.add(view.data, a_.slots * row * sizeof(T));
+        // Scattered rows are asked for at once, which at least keeps many reads in flight.
+        for (Index slot = 0; view.slot_stride != row && slot < a_.slots; ++slot)
+          for (Index at = 0; at < row; at += 64 / sizeof(T)) __builtin_prefetch(view.row(0, slot, 0) + at, 0, 2);
+      }
+    }
   }
 
   const TimeSpace& a_;

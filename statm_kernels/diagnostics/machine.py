@@ -19,7 +19,7 @@ def environment(device: torch.device | None = None) -> dict[str, str]:
     found = {"device": _device_name(device), "python": platform.python_version(), "torch": str(torch.__version__)}
     found["triton"] = next((each.version for each in importlib.metadata.distributions(name="triton")), "not installed")
     try:
-        from statm_kernels import _cpu  # type: ignore[attr-defined]
+        from statm_kernels import _cpu
 
         found["cpp"] = _cpu.instruction_set()
     except ImportError:

@@ -27,7 +27,7 @@ class Kernels(Protocol):
 
 
 class FusedOp(ABC):
-    """An op on optional tensors, `Inputs`, and plain values, `Options` (both named tuples), that gives a tensor list.
+    """An op on optional tensors and plain values, each given as a named tuple, that gives a tensor list.
 
     The kernels are the class `Kernels(inputs, options, training)` of the module `<backend>_backend` beside the
     subclass. Floating-point inputs are differentiable and share one dtype. Three ops are registered: `statm::<name>`,
@@ -35,8 +35,8 @@ class FusedOp(ABC):
     """
 
     name: str
-    Inputs: Any
-    Options: Any
+    inputs_type: Any
+    options_type: Any
 
     @abstractmethod
     def check(self, inputs: Any, options: Any) -> None:
@@ -68,7 +68,7 @@ class FusedOp(ABC):
             route = self._routes.get(inputs, options, self._route)
             if route is not None:
                 return route(inputs)
-            for name, x in zip(self.Inputs._fields, inputs, strict=True):
+            for name, x in zip(self.inputs_type._fields, inputs, strict=True):
                 if not isinstance(x, Tensor | None):
                     raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
             if is_transformed():
@@ -77,7 +77,7 @@ class FusedOp(ABC):
 
     def _route(self, tensors: tuple, values: tuple) -> Callable[[tuple], Sequence[Tensor]]:
         """The shortest way through an eager call, which skips the dispatcher."""
-        inputs, options = self.Inputs(*tensors), self.Options(*values)
+        inputs, options = self.inputs_type(*tensors), self.options_type(*values)
         if any(a is not b for a, b in zip(inputs, _conform(inputs), strict=True)):
             return lambda given: self(_conform(given), values)
         backend_name = self._choose(inputs, options, backend.requested)
@@ -111,7 +111,7 @@ class FusedOp(ABC):
         wide = torch.promote_types(dtype, torch.float32)
         with torch._C._DisableAutocast():
             widened = (x.to(wide) if x is not None and x.is_floating_point() else x for x in inputs)
-            return [out.to(dtype).contiguous() for out in self.reference(self.Inputs(*widened), options)]
+            return [out.to(dtype).contiguous() for out in self.reference(self.inputs_type(*widened), options)]
 
     def _reference_grads(self, inputs: Tensors, options: Any, output_grads: Sequence[Tensor]) -> list[Tensor | None]:
         """Input gradients that can be differentiated again."""
@@ -129,13 +129,13 @@ class FusedOp(ABC):
         return [next(grads) if x is not None and x.requires_grad else None for x in aliases]
 
     def _split(self, arguments: Sequence) -> tuple[Any, Any, Sequence]:
-        tensors = len(self.Inputs._fields)
-        end = tensors + len(self.Options._fields)
-        return self.Inputs(*arguments[:tensors]), self.Options(*arguments[tensors:end]), arguments[end:]
+        tensors = len(self.inputs_type._fields)
+        end = tensors + len(self.options_type._fields)
+        return self.inputs_type(*arguments[:tensors]), self.options_type(*arguments[tensors:end]), arguments[end:]
 
     def _compose(self, *arguments: Any) -> list[Tensor]:
         given, options, (wanted,) = self._split(arguments)
-        inputs = self.Inputs(*_conform(given))
+        inputs = self.inputs_type(*_conform(given))
         backend_name = self._choose(inputs, options, wanted)
         if backend_name == "reference":
             return self._run_reference(inputs, options)
@@ -151,8 +151,8 @@ class FusedOp(ABC):
         return self._plans.get(inputs, (options, backend_name, training), make) or make()
 
     def _register(self) -> None:
-        tensors = [f"Tensor? {name}" for name in self.Inputs._fields]
-        values = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self.Options.__annotations__.items()]
+        tensors = [f"Tensor? {name}" for name in self.inputs_type._fields]
+        values = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self.options_type.__annotations__.items()]
         shared = ", ".join([*tensors, *values, "str backend"])
         public, forward, backward = (f"statm::{self.name}{suffix}" for suffix in ("", "_forward", "_backward"))
         tags = (torch.Tag.pt2_compliant_tag,)
@@ -168,13 +168,13 @@ class FusedOp(ABC):
 
     def _forward(self, *arguments: Any) -> list[Tensor]:
         given, options, (backend_name, training) = self._split(arguments)
-        inputs = self.Inputs(*map(_dense_rows, given))
+        inputs = self.inputs_type(*map(_dense_rows, given))
         outputs, kept = self._plan(inputs, options, backend_name, training).forward(inputs)
         return outputs + kept
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
         given, options, (backend_name, kept, output_grads) = self._split(arguments)
-        inputs = self.Inputs(*map(_dense_rows, given))
+        inputs = self.inputs_type(*map(_dense_rows, given))
         expected = self.kept(inputs, options, backend_name) + self.outputs(inputs, options)
         if [Buffer(x.shape, x.dtype) for x in kept + output_grads] != expected:
             raise ValueError(f"kept and output_grads must be {expected}")
@@ -198,7 +198,7 @@ class FusedOp(ABC):
         ctx.save_for_backward(*tensors, *output[ctx.output_count :])
 
     def _differentiate(self, ctx: Any, result_grads: list[Tensor]) -> tuple:
-        saved, count = ctx.saved_tensors, len(self.Inputs._fields)
+        saved, count = ctx.saved_tensors, len(self.inputs_type._fields)
         inputs, kept, output_grads = saved[:count], saved[count:], result_grads[: ctx.output_count]
         if torch.is_grad_enabled():
             grads = self._reference_grads(inputs, ctx.options, output_grads)
@@ -220,7 +220,8 @@ class _Plan:
         self._outputs = [buffer.allocator(device) for buffer in op.outputs(inputs, options)]
         self._kept = [buffer.allocator(device) for buffer in op.kept(inputs, options, backend_name) if training]
         self._grads = [
-            Buffer(x.shape, x.dtype).allocator(device) if x is not None and x.is_floating_point() else None for x in inputs
+            Buffer(x.shape, x.dtype).allocator(device) if x is not None and x.is_floating_point() else None
+            for x in inputs
         ]
         package = type(op).__module__.rpartition(".")[0]
         module = importlib.import_module(f"{package}.{backend_name}_backend")
@@ -261,14 +262,14 @@ class _Eager(torch.autograd.Function):
             return None, *plan.op._reference_grads(inputs, plan.options, output_grads)
         if ctx.hooked:
             # Saved-tensor hooks, such as `save_on_cpu`, may hand the inputs back in another layout.
-            inputs = plan.op.Inputs(*map(_dense_rows, inputs))
+            inputs = plan.op.inputs_type(*map(_dense_rows, inputs))
             plan = plan.op._plan(inputs, plan.options, plan.backend_name, True)
         return None, *plan.backward(inputs, kept, output_grads)
 
 
 def bare_apply(function: Any) -> Callable:
     """`Function.apply` spends microseconds on torch.func, which `LayoutCache` has already ruled out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 _apply_eager = bare_apply(_Eager)

@@ -40,7 +40,10 @@ class LayoutCache:
             return None
         if len(self._entries) >= _MAX_ENTRIES:
             self._entries, self._recent = {}, {}
-        key = (mode, *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in tensors])
+        key = (
+            mode,
+            *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in tensors],
+        )
         found = self._entries.get(key)
         if found is None:
             guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)

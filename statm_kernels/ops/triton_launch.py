@@ -90,7 +90,9 @@ class Variant:
         """Bytes of shared memory, and registers used and spilled. It needs no card."""
         binary = self.compile(target)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.metadata_group[f"{binary.name}.cubin"]]
-        registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))[0])
+        registers, stack = map(
+            int, re.findall(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))[0]
+        )
         return {"shared": binary.metadata.shared, "registers": registers, "spilled": stack // 4}
 
 

@@ -70,19 +70,40 @@ def time_space_forms():
 
 
 def problem(slots, qkv, hidden, weights, dtype, **changes):
-    sizes = Problem(2, slots, 128, 4, qkv // 4, hidden, False, False, 1e-6, True, torch.device("cpu"), weights, weights, dtype, weights)
+    sizes = Problem(
+        2,
+        slots,
+        128,
+        4,
+        qkv // 4,
+        hidden,
+        False,
+        False,
+        1e-6,
+        True,
+        torch.device("cpu"),
+        weights,
+        weights,
+        dtype,
+        weights,
+    )
     return sizes._replace(**changes)
 
 
 def block_choices():
     fp32, bf16 = torch.float32, torch.bfloat16
-    for (slots, qkv, hidden), dtypes in product([(16, 128, 256), (32, 256, 1024)], [(fp32, fp32), (fp32, bf16), (bf16, bf16)]):
+    for (slots, qkv, hidden), dtypes in product(
+        [(16, 128, 256), (32, 256, 1024)], [(fp32, fp32), (fp32, bf16), (bf16, bf16)]
+    ):
         p = problem(slots, qkv, hidden, *dtypes)
         step, norm = block.Step(p, 2, 3), block.Norm(p, 100, True)
         found = [step.forward_launch, step.backward_launch(None), norm.forward, norm.backward]
         found += [block.Rollout(p._replace(pre_norm=pre), (0, 0, 128), 1, 1, 3).launch for pre in (False, True)]
         yield from ((p, launch.variant()) for launch in found)
-    for p in (problem(5, 72, 37, fp32, fp32, dim=20, single_residual=True), problem(3, 256, 64, fp32, fp32, heads=1, width=256)):
+    for p in (
+        problem(5, 72, 37, fp32, fp32, dim=20, single_residual=True),
+        problem(3, 256, 64, fp32, fp32, heads=1, width=256),
+    ):
         yield p, block.Rollout(p, (0, 0, p.dim), 1, 1, 3).launch.variant()
     for paired in (False, True):
         yield "wide", block.Norm(problem(5, 128, 256, fp32, fp32, dim=1024), 100, paired).backward.variant()

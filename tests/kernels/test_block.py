@@ -72,12 +72,34 @@ def test_dropout_is_for_training_only():
     assert torch.equal(layer.eval()(slots)[0], layer(slots)[0])
 
 
-def test_the_spatial_branch_is_multihead_attention():
-    theirs, ours = torch.nn.MultiheadAttention(16, 2, batch_first=True), TimeSpaceAttention(16, 2, temporal=None)
-    ours.in_proj.load_state_dict({"weight": theirs.in_proj_weight, "bias": theirs.in_proj_bias})
-    ours.space_out.load_state_dict(theirs.out_proj.state_dict())
+@pytest.mark.parametrize("bias", [True, False])
+def test_multihead_attention_can_be_taken_over(bias):
+    theirs, ours = torch.nn.MultiheadAttention(16, 2, bias=bias, batch_first=True), TimeSpaceAttention(16, 2)
+    for parameter in [*theirs.parameters(), *ours.parameters()]:
+        parameter.data.normal_(std=0.3)
+    ours.load_multihead(theirs)
     slots, mask = torch.randn(2, 5, 16), torch.rand(2, 5) < 0.7
-    torch.testing.assert_close(ours(slots, slot_mask=mask)[0], theirs(slots, slots, slots, key_padding_mask=~mask)[0])
+    torch.testing.assert_close(
+        ours.space(slots, slot_mask=mask), theirs(slots, slots, slots, key_padding_mask=~mask)[0]
+    )
+    ours.load_multihead(theirs, "time")
+    frames = slots[:, :, None]  # one slot, over five frames
+    torch.testing.assert_close(run(ours.time, frames)[0][:, -1], theirs(slots[:, -1:], slots, slots)[0])
+    with pytest.raises(ValueError, match="width 16 and 2 heads, but this layer has dim=16, qkv_dim=16 and heads=4"):
+        TimeSpaceAttention(16, 4).load_multihead(theirs)
+
+
+@pytest.mark.parametrize(
+    ("temporal", "frames", "aged"), [("cs", 5, False), ("cs", 5, True), ("as", 4, True), ("cs", 2, True)]
+)
+def test_the_layers_sequence_equals_its_steps(backend, device, temporal, frames, aged):
+    layer, clip = (
+        TimeSpaceAttention(16, 2, capacity=3, temporal=temporal).to(device),
+        torch.randn(2, frames, 2, 16, device=device),
+    )
+    codes = torch.randn(3, 16, device=device) if aged else None
+    stepped, _ = run(lambda slots, memory: layer(slots, memory, age_codes=codes), clip.requires_grad_())
+    assert_agree(gradients(layer.sequence(clip, age_codes=codes), layer, clip), gradients(stepped, layer, clip), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import torch
 from hypothesis import given, settings
 
 from statm_kernels import time_space_attention
+from tests.kernels import test_fused_block as blocks
+from tests.kernels import test_slot_op as slots
 from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
 from tests.kernels.test_op_parity import cases
 
@@ -27,6 +29,20 @@ def instruction_set(request):
 def test_random_calls_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     assert_matches_float64(case, "cpu")
+
+
+@settings(max_examples=40)
+@given(case=slots.cases)
+def test_slot_attention_on_each_instruction_set(instruction_set, case):
+    torch.manual_seed(0)
+    slots.assert_matches_float64(case.arguments("cpu"))
+
+
+@pytest.mark.parametrize("sizes", [blocks.ODD, {"dim": 70, "heads": 2, "qkv_dim": 64, "mlp_dim": 210}])
+def test_the_block_on_each_instruction_set(instruction_set, sizes):
+    block, clip = blocks.scrambled("cpu", **sizes, capacity=3), torch.randn(13, 4, 5, sizes["dim"])
+    blocks.assert_inference_matches(block, clip, 1e-5)
+    blocks.assert_training_matches(block, clip, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

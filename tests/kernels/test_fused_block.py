@@ -25,7 +25,9 @@ def scrambled(device, **settings):
 
 def exactly(compute, block, *tensors):
     with use_backend("reference"):
-        return compute(copy.deepcopy(block).double(), *(x.detach().double().requires_grad_(x.requires_grad) for x in tensors))
+        return compute(
+            copy.deepcopy(block).double(), *(x.detach().double().requires_grad_(x.requires_grad) for x in tensors)
+        )
 
 
 def assert_inference_matches(block, clip, tolerance, slot_mask=None):
@@ -44,7 +46,9 @@ def assert_inference_matches(block, clip, tolerance, slot_mask=None):
 
 def assert_training_matches(block, clip, tolerance, slot_mask=None):
     def loop(block, clip):
-        return gradients(run(lambda slots, memory: block(slots, memory, slot_mask=slot_mask), clip)[0].float(), block, clip)
+        return gradients(
+            run(lambda slots, memory: block(slots, memory, slot_mask=slot_mask), clip)[0].float(), block, clip
+        )
 
     clip = clip.detach().requires_grad_()
     expected = exactly(loop, block, clip)
@@ -62,7 +66,9 @@ def test_inference_in_each_variant(backend, device, norm, residual):
     assert_inference_matches(block, clip, 1e-5, mask)
 
 
-@pytest.mark.parametrize(("settings", "slots"), [({"capacity": None}, 11), ({"qkv_dim": 256, "mlp_dim": 1024, "capacity": 2}, 24)])
+@pytest.mark.parametrize(
+    ("settings", "slots"), [({"capacity": None}, 11), ({"qkv_dim": 256, "mlp_dim": 1024, "capacity": 2}, 24)]
+)
 def test_inference_at_the_papers_sizes(backend, device, settings, slots):
     batch = 1 if backend == "triton" and device == "cpu" else 13
     assert_inference_matches(scrambled(device, **settings), torch.randn(batch, 2, slots, 128, device=device), 1e-5)

@@ -33,7 +33,9 @@ class SlotCase:
             shapes["v"] = shapes["k"]
         drawn = {name: Case(dtype=self.dtype, layout=self.layout).draw(shape, device) for name, shape in shapes.items()}
         if self.form == "normed":
-            drawn["norm_weight"], drawn["norm_bias"] = (torch.rand(self.width, device=device).to(self.dtype) + x for x in (0.5, -0.5))
+            drawn["norm_weight"], drawn["norm_bias"] = (
+                torch.rand(self.width, device=device).to(self.dtype) + x for x in (0.5, -0.5)
+            )
         arguments = {name: x.requires_grad_() for name, x in drawn.items()}
         if self.masked:
             arguments["slot_mask"] = torch.rand(self.batch, self.slots + 1, device=device)[:, 1:] < 0.6
@@ -85,7 +87,9 @@ def test_reference_is_the_textbook_formula(epsilon_on):
     torch.testing.assert_close((updates, masks), (weights @ a["v"], expected))
 
 
-@pytest.mark.parametrize(("slots", "positions", "width"), [(1, 5, 1), (11, 1369, 18), (24, 196, 192), (64, 33, 130), (5, 20, 512)])
+@pytest.mark.parametrize(
+    ("slots", "positions", "width"), [(1, 5, 1), (11, 1369, 18), (24, 196, 192), (64, 33, 130), (5, 20, 512)]
+)
 @pytest.mark.parametrize("form", ["keys and values", "normed"])
 def test_sizes(backend, device, slots, positions, width, form):
     assert_matches_float64(SlotCase(1, slots, positions, width, form=form, return_masks=True).arguments(device))
@@ -93,7 +97,10 @@ def test_sizes(backend, device, slots, positions, width, form):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize(("batch", "slots", "positions", "width"), [(40, 11, 4096, 32), (300, 24, 1369, 64), (70_000, 3, 5, 16), (9, 15, 4096, 192)])
+@pytest.mark.parametrize(
+    ("batch", "slots", "positions", "width"),
+    [(40, 11, 4096, 32), (300, 24, 1369, 64), (70_000, 3, 5, 16), (9, 15, 4096, 192)],
+)
 def test_a_card_full_of_programs(dtype, batch, slots, positions, width):
     arguments = SlotCase(batch, slots, positions, width, dtype, "normed").arguments("cuda")
     assert_matches_float64(arguments)
@@ -160,7 +167,9 @@ def test_opcheck_and_compilation(backend, device):
         reports.append(torch.library.opcheck(torch.ops.statm.slot_attention_forward.default, (*call, True)))
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
     torch.compiler.reset()
-    compiled = torch.compile(slot_attention, fullgraph=True, backend="aot_eager" if backend == "reference" else "inductor")
+    compiled = torch.compile(
+        slot_attention, fullgraph=True, backend="aot_eager" if backend == "reference" else "inductor"
+    )
     assert_agree(evaluate(arguments, compiled), evaluate(arguments, slot_attention), 1e-6)
     assert differentiable(arguments).keys() == {"q", "k", "norm_weight", "norm_bias"}
 

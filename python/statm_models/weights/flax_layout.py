@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from statm_kernels.block import STATM
+from statm_kernels import STATM, SlotAttention
 from statm_models.savi.decoder import ConvDecoder
 from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import BoxSlots
@@ -98,7 +98,7 @@ def _slot_attention(path: str, layer: SlotAttention) -> _Places:
         yield from _dense(f"{cell}i{gate}/", layer.gru.from_input, _rows(index, layer.dim))
         yield from _dense(f"{cell}h{gate}/", layer.gru.from_state, _rows(index, layer.dim))
     yield f"{cell}hn/bias", Place(layer.gru.candidate_bias)
-    if layer.mlp is not None:
+    if isinstance(layer.mlp, nn.Sequential):
         yield from _mlp(f"{path}MLP_0/", layer.mlp)
 
 

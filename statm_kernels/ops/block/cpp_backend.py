@@ -25,7 +25,15 @@ class Step:
     def forward(self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, new: Tensors, attended: Tensors) -> None:
         _cpu.step_forward((*new, slot_mask, packed, *old, *attended), torch.get_num_threads())
 
-    def backward(self, packed: Tensor, ring: Tensors, slot_mask: Tensor | None, kept: Tensor | None, given: Tensors, found: Tensors) -> None:
+    def backward(
+        self,
+        packed: Tensor,
+        ring: Tensors,
+        slot_mask: Tensor | None,
+        kept: Tensor | None,
+        given: Tensors,
+        found: Tensors,
+    ) -> None:
         _cpu.step_backward((*ring, slot_mask, packed, *given, *found), torch.get_num_threads())
 
 
@@ -54,7 +62,14 @@ def weight_grad(d_out: Tensor, x: Tensor) -> Tensor:
 
 
 def _matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, a_transposed: bool = False, b_transposed: bool = False, adds: bool = False, relu: bool = False
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    a_transposed: bool = False,
+    b_transposed: bool = False,
+    adds: bool = False,
+    relu: bool = False,
 ) -> Tensor:
     _cpu.matmul((a, b, bias, out), a_transposed, b_transposed, adds, relu, torch.get_num_threads())
     return out

@@ -32,7 +32,9 @@ class Notes:
     def totals(self) -> list[Tensor]:
         if self._pending:
             pending, self._pending = self._pending, []
-            grads = self._multiply(pending[0] if len(pending) == 1 else [torch.cat(each) for each in zip(*pending, strict=True)])
+            grads = self._multiply(
+                pending[0] if len(pending) == 1 else [torch.cat(each) for each in zip(*pending, strict=True)]
+            )
             if self._totals:
                 torch._foreach_add_(grads, self._totals)
             self._totals = grads
@@ -42,22 +44,23 @@ class Notes:
 class Tape:
     """`token` stands for the weights in the graph. It holds no copy of them, so an optimiser may change them freely."""
 
-    def __init__(self, owner: object, weights: Sequence[Tensor]) -> None:
+    def __init__(self, owner: object, weights: Sequence) -> None:
         self._owner, self._weights = owner, weights
         self._trainable = [weight.requires_grad for weight in weights]
         # By backward pass: several may cross one graph, in turn or at once.
         self.notes: dict[int, Notes] = {}
         self.token = _join(self.notes, *weights)
 
-    def serves(self, owner: object, weights: Sequence[Tensor]) -> bool:
+    def serves(self, owner: object, weights: Sequence) -> bool:
         return owner is self._owner and all(
-            a is b and a.requires_grad == trainable for a, b, trainable in zip(weights, self._weights, self._trainable, strict=True)
+            a is b and a.requires_grad == trainable
+            for a, b, trainable in zip(weights, self._weights, self._trainable, strict=True)
         )
 
 
 def notes_for(node: Any, notes: dict[int, Notes], start: Callable[[], Notes]) -> Notes | None:
     """The notes of the running backward pass, or None if it is not after the weights. `node` is the token's."""
-    if node is None or not torch._C._will_engine_execute_node(node):  # type: ignore[attr-defined]
+    if node is None or not torch._C._will_engine_execute_node(node):
         return None
     task = torch._C._current_graph_task_id()
     if task not in notes:

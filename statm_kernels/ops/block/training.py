@@ -80,30 +80,79 @@ class Training:
         narrow_mixed = mixed.to(dtype)
         hidden = linear(narrow_mixed, w.up_weight, w.up_bias, True)
         down = linear(hidden, w.down_weight)
-        self._mlp_norm.forward((mixed, down, w.down_bias, w.mlp_gain, w.mlp_shift, None, None, None, None, out.view_as(mixed)))
+        self._mlp_norm.forward(
+            (mixed, down, w.down_bias, w.mlp_gain, w.mlp_shift, None, None, None, None, out.view_as(mixed))
+        )
         activations = (x, narrow_x, packed, *attended, space, time, mixed, narrow_mixed, hidden, down)
         return (out, *new_ring), (*w, *activations, slot_mask, kept, *new_ring)
 
-    def backward(self, attention: Any, saved: Sequence, d_out: Tensor | None, later: Tensors, notes: Notes | None) -> tuple:
+    def backward(
+        self, attention: Any, saved: Sequence, d_out: Tensor | None, later: Tensors, notes: Notes | None
+    ) -> tuple:
         w, rest = Weights(*saved[: len(Weights._fields)]), saved[len(Weights._fields) :]
-        x, narrow_x, packed, from_space, from_time, space, time, mixed, narrow_mixed, hidden, down, slot_mask, kept, *ring = rest
+        (
+            x,
+            narrow_x,
+            packed,
+            from_space,
+            from_time,
+            space,
+            time,
+            mixed,
+            narrow_mixed,
+            hidden,
+            down,
+            slot_mask,
+            kept,
+            *ring,
+        ) = rest
         input_grad = self.kernels.input_grad
         d_out = torch.zeros_like(mixed) if d_out is None else d_out.contiguous().view_as(mixed)
         d_mixed, d_down, mlp_sums = self._out(), self._branch(), self._mlp_sums()
-        self._mlp_norm.backward((mixed, down, w.down_bias, w.mlp_gain, None, None, None, d_out, d_mixed, d_down, None, mlp_sums))
+        self._mlp_norm.backward(
+            (mixed, down, w.down_bias, w.mlp_gain, None, None, None, d_out, d_mixed, d_down, None, mlp_sums)
+        )
         d_hidden = input_grad(d_down, w.down_weight)
         torch.ops.aten.threshold_backward.grad_input(d_hidden, hidden, 0, grad_input=d_hidden)
         input_grad(d_hidden, w.up_weight, d_mixed)
         d_x, d_space, d_time, mix_sums = self._slots(), self._branch(), self._branch(), self._mix_sums()
         self._mix_norm.backward(
-            (x, space, w.space_bias, w.space_gain, time, w.time_bias, w.time_gain, d_mixed, d_x, d_space, d_time, mix_sums)
+            (
+                x,
+                space,
+                w.space_bias,
+                w.space_gain,
+                time,
+                w.time_bias,
+                w.time_gain,
+                d_mixed,
+                d_x,
+                d_space,
+                d_time,
+                mix_sums,
+            )
         )
         d_attended = input_grad(d_space, w.space_weight), input_grad(d_time, w.time_weight)
         d_packed = self._packed()
         d_ring = attention.backward(packed, ring, slot_mask, kept, d_attended, later, d_packed)
         input_grad(d_packed, w.in_weight, d_x)
         if notes is not None:
-            notes.add((d_packed, narrow_x, d_space, from_space, d_time, from_time, d_hidden, narrow_mixed, d_down, hidden, mix_sums, mlp_sums))
+            notes.add(
+                (
+                    d_packed,
+                    narrow_x,
+                    d_space,
+                    from_space,
+                    d_time,
+                    from_time,
+                    d_hidden,
+                    narrow_mixed,
+                    d_down,
+                    hidden,
+                    mix_sums,
+                    mlp_sums,
+                )
+            )
         return d_x.view(-1, self.problem.slots, self.problem.dim), None, *d_ring
 
     def start_notes(self) -> Notes:
@@ -133,7 +182,14 @@ class _RingAttention:
         return new, self._step.forward(packed, old, slot_mask, new, attended)
 
     def backward(
-        self, packed: Tensor, ring: Sequence[Tensor], slot_mask: Tensor | None, kept: Tensor | None, d_attended: Tensors, later: Tensors, d_packed: Tensor
+        self,
+        packed: Tensor,
+        ring: Sequence[Tensor],
+        slot_mask: Tensor | None,
+        kept: Tensor | None,
+        d_attended: Tensors,
+        later: Tensors,
+        d_packed: Tensor,
     ) -> tuple:
         d_keys, d_values = later[:2]
         if d_keys is not None or d_values is not None:
@@ -144,11 +200,13 @@ class _RingAttention:
         self._step.backward(packed, ring, slot_mask, kept, (*d_attended, d_keys, d_values), (d_packed, *found))
         if not self._old_length:
             return None, None, None
-        return *(found if self._old_length == self._length else (grad.narrow(1, 0, self._old_length) for grad in found)), None
+        return *(
+            found if self._old_length == self._length else (grad.narrow(1, 0, self._old_length) for grad in found)
+        ), None
 
 
 class _ClipAttention:
-    """A clip's attention: the op's spatial kernels, across the slots of each frame and then along each slot's frames."""
+    """A clip's attention: the op's spatial kernels, across each frame's slots and then along each slot's frames."""
 
     def __init__(self, problem: Problem, backend_name: str, frames: int, window: int) -> None:
         p, self._frames = problem, frames
@@ -178,7 +236,14 @@ class _ClipAttention:
         return (), None
 
     def backward(
-        self, packed: Tensor, ring: Tensors, slot_mask: Tensor | None, kept: None, d_attended: Tensors, later: Tensors, d_packed: Tensor
+        self,
+        packed: Tensor,
+        ring: Tensors,
+        slot_mask: Tensor | None,
+        kept: None,
+        d_attended: Tensors,
+        later: Tensors,
+        d_packed: Tensor,
     ) -> tuple:
         given, found = self._views(packed, d_attended, slot_mask), self._views(d_packed, d_attended, None)
         for kernels, (inputs, output_grads), (input_grads, _) in zip(self._kernels, given, found, strict=True):
@@ -189,7 +254,15 @@ class _ClipAttention:
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, training: Training, attention: Any, notes: dict, weights: Sequence, token: Tensor, slots: Tensor, slot_mask: Tensor | None, *ring: Tensor | None
+        ctx: Any,
+        training: Training,
+        attention: Any,
+        notes: dict,
+        weights: Sequence,
+        token: Tensor,
+        slots: Tensor,
+        slot_mask: Tensor | None,
+        *ring: Tensor | None,
     ) -> tuple:
         with torch._C._DisableAutocast():
             results, saved = training.forward(attention, Weights(*weights), slots, slot_mask, ring)

@@ -62,7 +62,7 @@ def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
 
 def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:
     frame = torch.empty(problem.frame, dtype=problem.dtype, device="meta")
-    inputs = Inputs(*[frame] * 6, None, None, frame, frame if problem.masked else None, None)
+    inputs = Inputs._make([*[frame] * 6, None, None, frame, frame if problem.masked else None, None])
     return settings_for(inputs, Options(separate=True), training, backward)
 
 
@@ -128,15 +128,27 @@ class Step:
         programs = p.batch * p.heads * (settings.space_parts + settings.time_parts)
         return Launch(step_backward_kernel, programs, pointers, strides, scalars, settings)
 
-    def forward(self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, new: Tensors, attended: Tensors) -> Tensor:
+    def forward(
+        self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, new: Tensors, attended: Tensors
+    ) -> Tensor:
         kept = self._kept()
         self.forward_launch((packed, *old, slot_mask, *new, *attended, kept))
         return kept
 
-    def backward(self, packed: Tensor, ring: Tensors, slot_mask: Tensor | None, kept: Tensor | None, given: Tensors, found: Tensors) -> None:
+    def backward(
+        self,
+        packed: Tensor,
+        ring: Tensors,
+        slot_mask: Tensor | None,
+        kept: Tensor | None,
+        given: Tensors,
+        found: Tensors,
+    ) -> None:
         """`given` are the gradients of space, time, keys and values; `found` those of `packed` and of the old ring."""
         later = given[2]
-        self.backward_launch(None if later is None else later.stride(0))((packed, *ring, slot_mask, kept, *given, *found))
+        self.backward_launch(None if later is None else later.stride(0))(
+            (packed, *ring, slot_mask, kept, *given, *found)
+        )
 
 
 class Norm:
@@ -147,7 +159,9 @@ class Norm:
         settings = NormSettings(p.dim, columns, max(1, 1024 // columns), paired)
         x, tiles = p.slot_dtype if paired else p.out_dtype, cdiv(rows, settings.rows)
         branch = [p.dtype, *[p.weight_dtype] * 3]
-        self.forward_launch = Launch(norm_forward_kernel, tiles, [x, *branch * 2, p.out_dtype], [], [rows, p.eps], settings)
+        self.forward_launch = Launch(
+            norm_forward_kernel, tiles, [x, *branch * 2, p.out_dtype], [], [rows, p.eps], settings
+        )
         self.parts = min(tiles, 1024)
         pointers = [x, *branch[:3] * 2, p.out_dtype, x, p.dtype, p.dtype, torch.float32]
         self.backward_launch = Launch(norm_backward_kernel, self.parts, pointers, [], [rows, p.eps], settings)

@@ -1,5 +1,3 @@
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN
 """The kernels between a training step's matrix products.
 
 The step kernels are the op's kernels with the ring's update around them. A program owns the same rows of the ring in
@@ -25,22 +23,26 @@ from statm_kernels.ops.triton_common import (
 
 @triton.jit
 def step_forward_kernel(
-    packed, old_keys, old_values, old_counts, slot_mask, keys, values, counts, space, time, kept,
-    packed_strides, ring_strides, out_strides,
-    batch, old_length, length, scale,
+    packed: tl.tensor, old_keys: tl.tensor, old_values: tl.tensor, old_counts: tl.tensor, slot_mask: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, counts: tl.tensor, space: tl.tensor, time: tl.tensor, kept: tl.tensor,
+    packed_strides: tl.tuple, ring_strides: tl.tuple, out_strides: tl.tuple,
+    batch: tl.tensor, old_length: tl.tensor, length: tl.tensor, scale: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     sample, head, part = locate(s.row_blocks, s)
     size: tl.constexpr = s.heads * s.width
     count = tl.maximum(tl.load(old_counts + sample), 0) if old_length > 0 else tl.zeros((), tl.int64)
     tl.store(counts + sample, count + 1)
     place = sample, head, part * s.rows, (count % length).to(tl.int32)
     _append(old_keys, strided_view(packed + 4 * size, packed_strides, sample, head), keys, place, old_length, length, s)
-    _append(old_values, strided_view(packed + 5 * size, packed_strides, sample, head), values, place, old_length, length, s)
+    _append(
+        old_values, strided_view(packed + 5 * size, packed_strides, sample, head), values, place, old_length, length, s
+    )
     tl.debug_barrier()
+    # There are no age tables and no seed, so other pointers fill their places.
     forward_kernel(
-        packed + 3 * size, keys, values, packed, packed + size, packed + 2 * size, keys, keys, counts, slot_mask, counts,
-        time, space, kept,
+        packed + 3 * size, keys, values, packed, packed + size, packed + 2 * size, keys, keys,
+        counts, slot_mask, counts, time, space, kept,
         packed_strides, ring_strides, ring_strides, packed_strides, packed_strides, packed_strides,
         ring_strides, ring_strides, out_strides,
         s.slots, batch, length, scale, 0, 1.0, 0,
@@ -49,7 +51,15 @@ def step_forward_kernel(
 
 
 @triton.jit
-def _append(old_ring, frame, ring, place, old_length, length, s: tl.constexpr):
+def _append(
+    old_ring: tl.tensor,
+    frame: tl.tuple,
+    ring: tl.tensor,
+    place: tl.tuple,
+    old_length: tl.tensor,
+    length: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     sample, head, first_slot, position = place
     split, slot, column = stream_indices(first_slot, s)
     inside = (slot < s.slots) & (column < s.width)
@@ -65,16 +75,18 @@ def _append(old_ring, frame, ring, place, old_length, length, s: tl.constexpr):
 
 @triton.jit
 def step_backward_kernel(
-    packed, keys, values, counts, slot_mask, kept, d_space, d_time, later_d_keys, later_d_values,
-    d_packed, d_keys, d_values,
-    packed_strides, ring_strides, out_strides, later_strides,
-    batch, later_length, length, scale,
+    packed: tl.tensor, keys: tl.tensor, values: tl.tensor, counts: tl.tensor, slot_mask: tl.tensor, kept: tl.tensor,
+    d_space: tl.tensor, d_time: tl.tensor, later_d_keys: tl.tensor, later_d_values: tl.tensor,
+    d_packed: tl.tensor, d_keys: tl.tensor, d_values: tl.tensor,
+    packed_strides: tl.tuple, ring_strides: tl.tuple, out_strides: tl.tuple, later_strides: tl.tuple,
+    batch: tl.tensor, later_length: tl.tensor, length: tl.tensor, scale: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     size: tl.constexpr = s.heads * s.width
     backward_kernel(
-        packed + 3 * size, keys, values, packed, packed + size, packed + 2 * size, keys, keys, counts, slot_mask, counts,
-        d_time, d_space, kept, d_packed + 3 * size, d_keys, d_values, d_packed, d_packed + size, d_packed + 2 * size,
+        packed + 3 * size, keys, values, packed, packed + size, packed + 2 * size, keys, keys,
+        counts, slot_mask, counts, d_time, d_space, kept,
+        d_packed + 3 * size, d_keys, d_values, d_packed, d_packed + size, d_packed + 2 * size,
         packed_strides, ring_strides, ring_strides, packed_strides, packed_strides, packed_strides,
         ring_strides, ring_strides, out_strides, packed_strides,
         s.slots, batch, length, scale, 0, 1.0, 0,
@@ -93,7 +105,15 @@ def step_backward_kernel(
 
 
 @triton.jit
-def _append_backward(d_ring, later, d_frame, place, later_length, length, s: tl.constexpr):
+def _append_backward(
+    d_ring: tl.tensor,
+    later: tl.tuple,
+    d_frame: tl.tuple,
+    place: tl.tuple,
+    later_length: tl.tensor,
+    length: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     """Add what later steps found for the new ring, and move the new frame's share out. That leaves the old ring's."""
     sample, head, first_slot, position = place
     split, slot, column = stream_indices(first_slot, s)
@@ -113,7 +133,21 @@ def _append_backward(d_ring, later, d_frame, place, later_length, length, s: tl.
 
 
 @triton.jit
-def norm_forward_kernel(x, y, bias, gain, shift, y2, bias2, gain2, shift2, out, rows, eps, s: tl.constexpr):
+def norm_forward_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    y2: tl.tensor,
+    bias2: tl.tensor,
+    gain2: tl.tensor,
+    shift2: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     """LN(x + y + bias), plus the same for a second branch."""
     row, column = tl.program_id(0) * s.rows + tl.arange(0, s.rows)[:, None], tl.arange(0, s.columns)[None, :]
     at, inside = row.to(tl.int64) * s.width + column, (row < rows) & (column < s.width)
@@ -127,12 +161,39 @@ def norm_forward_kernel(x, y, bias, gain, shift, y2, bias2, gain2, shift2, out, 
 
 
 @triton.jit
-def _branch(residual, y, bias, at, inside, column, eps, s: tl.constexpr):
-    return standardise(residual + tl.load(y + at, inside, other=0.0) + load_vector(bias, column, s.width), column, s.width, eps)
+def _branch(
+    residual: tl.tensor,
+    y: tl.tensor,
+    bias: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    column: tl.tensor,
+    eps: tl.tensor,
+    s: tl.constexpr,
+) -> tl.tuple:
+    return standardise(
+        residual + tl.load(y + at, inside, other=0.0) + load_vector(bias, column, s.width), column, s.width, eps
+    )
 
 
 @triton.jit
-def norm_backward_kernel(x, y, bias, gain, y2, bias2, gain2, d_out, d_x, d_y, d_y2, partial, rows, eps, s: tl.constexpr):
+def norm_backward_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    y2: tl.tensor,
+    bias2: tl.tensor,
+    gain2: tl.tensor,
+    d_out: tl.tensor,
+    d_x: tl.tensor,
+    d_y: tl.tensor,
+    d_y2: tl.tensor,
+    partial: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     """`partial` is [programs, branches, 3, D]: each program's share of the gradients of bias, gain and shift."""
     column = tl.arange(0, s.columns)[None, :]
     zeros = tl.zeros((s.rows, s.columns), tl.float32)

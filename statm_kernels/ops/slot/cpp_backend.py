@@ -21,6 +21,8 @@ class Kernels:
         tensors = (*inputs, outputs[0], outputs[1] if self._masks else None, kept[0] if kept else self._unkept())
         _cpu.slot_forward(tensors, *self._numbers, torch.get_num_threads())
 
-    def backward(self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors) -> None:
+    def backward(
+        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+    ) -> None:
         tensors = (*inputs, output_grads[0], output_grads[1] if self._masks else None, kept[0], *input_grads[:5])
         _cpu.slot_backward(tensors, *self._numbers, torch.get_num_threads())

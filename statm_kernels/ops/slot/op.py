@@ -15,7 +15,7 @@ MAX_SLOTS, MAX_WIDTH = 64, 512
 
 class SlotOp(FusedOp):
     name = "slot_attention"
-    Inputs, Options = Inputs, Options
+    inputs_type, options_type = Inputs, Options
     check = staticmethod(check)
     reference = staticmethod(slot_reference)
 

@@ -50,7 +50,9 @@ class Settings:
 def choose_tiling(slots: int, width: int, dtype: torch.dtype, backward: bool) -> Tiling:
     chunk = min(padded(width), 64)
     # Roughly the registers that a warp would need for its tile of positions. Past a point, warps share one small tile.
-    load = padded(slots) // 16 * (2 if backward else 1) * (1 if dtype == torch.bfloat16 else 2) * (2 if width > 64 else 1)
+    load = (
+        padded(slots) // 16 * (2 if backward else 1) * (1 if dtype == torch.bfloat16 else 2) * (2 if width > 64 else 1)
+    )
     if load <= 2:
         return Tiling(64, 4, 1, chunk)
     if load <= 8 and slots <= 32:
@@ -94,7 +96,14 @@ class Kernels:
             tiles = max(1, cdiv(positions, settings.tile))
             span = cdiv(tiles, min(tiles, 64, cdiv(_PROGRAMS, max(batch, 1) * settings.chunks))) * settings.tile
             scalars, parts = [mask_stride, positions, span, *numbers], cdiv(positions, span)
-            launch = Launch(kernel, batch * parts * settings.chunks, [*[dtype] * 5, torch.bool, *pointers], strides, scalars, settings)
+            launch = Launch(
+                kernel,
+                batch * parts * settings.chunks,
+                [*[dtype] * 5, torch.bool, *pointers],
+                strides,
+                scalars,
+                settings,
+            )
             return launch, replace(settings, warps=4), parts
 
         self.forward_launch, settings, parts = main_launch(forward_kernel, False, [dtype, torch.float32])
@@ -111,7 +120,9 @@ class Kernels:
         self.forward_launch((*inputs, outputs[1] if self._masks else None, partial))
         self.mean_launch((outputs[0], inputs[3], inputs[4], partial, kept[0] if kept else None))
 
-    def backward(self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors) -> None:
+    def backward(
+        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+    ) -> None:
         d_q, d_k, d_v, d_norm_weight, d_norm_bias, _ = input_grads
         partial = self._grads()
         self.backward_launch((*inputs, output_grads[0], output_grads[-1], d_k, d_v, kept[0], partial))

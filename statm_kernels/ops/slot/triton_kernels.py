@@ -1,5 +1,3 @@
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN
 """The kernels. A second, small kernel adds up the programs' results in a fixed order.
 
 A program takes a span of one sample's positions and a chunk of the columns. Wider rows would not fit in registers, so
@@ -14,7 +12,9 @@ from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dot, load_vector
 
 
 @triton.jit
-def _locate(slot_mask, mask_stride, positions, span, s: tl.constexpr):
+def _locate(
+    slot_mask: tl.tensor, mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, s: tl.constexpr
+) -> tl.tuple:
     """The program's span among all, its sample, the ends of its positions, its columns, and which slots compete."""
     part, parts = (tl.program_id(0) // s.chunks).to(tl.int64), tl.cdiv(positions, span)
     sample, first, slot = part // parts, (part % parts).to(tl.int32) * span, tl.arange(0, s.all_rows)
@@ -25,18 +25,20 @@ def _locate(slot_mask, mask_stride, positions, span, s: tl.constexpr):
 
 
 @triton.jit
-def _columns(index, s: tl.constexpr):
+def _columns(index: tl.tensor, s: tl.constexpr) -> tl.tensor:
     return index * s.chunk + tl.arange(0, s.chunk)[None, :]
 
 
 @triton.jit
-def _load(rows, column, s: tl.constexpr):
+def _load(rows: tl.tuple, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
     """`rows` is a column of pointers and a column of booleans."""
     return tl.load(rows[0] + column, rows[1] & (column < s.width), other=0.0)
 
 
 @triton.jit
-def _factors(rows, norm_weight, norm_bias, column, s: tl.constexpr):
+def _factors(
+    rows: tl.tuple, norm_weight: tl.tensor, norm_bias: tl.tensor, column: tl.tensor, s: tl.constexpr
+) -> tl.tuple:
     """`(factors, offsets)` such that row . norm(x) = factor . standardised(x) + offset.
 
     A standardised x sums to 0, so the factors may be centred. The gradient through them then needs no centring.
@@ -53,7 +55,7 @@ def _factors(rows, norm_weight, norm_bias, column, s: tl.constexpr):
 
 
 @triton.jit
-def _read_factors(source, column, s: tl.constexpr):
+def _read_factors(source: tl.tuple, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
     chunk = _load(source[0], column, s)
     if s.normed:
         chunk = tl.where(column < s.width, chunk * load_vector(source[1], column, s.width) - source[2], 0.0)
@@ -61,7 +63,7 @@ def _read_factors(source, column, s: tl.constexpr):
 
 
 @triton.jit
-def _centred(rows, mean, column, s: tl.constexpr):
+def _centred(rows: tl.tuple, mean: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
     chunk = _load(rows, column, s)
     if s.normed:
         chunk = tl.where(column < s.width, chunk - mean, 0.0)
@@ -69,7 +71,16 @@ def _centred(rows, mean, column, s: tl.constexpr):
 
 
 @triton.jit
-def _read_tile(key_rows, value_rows, column, queries, d_means, norm_eps, backward: tl.constexpr, s: tl.constexpr):
+def _read_tile(
+    key_rows: tl.tuple,
+    value_rows: tl.tuple,
+    column: tl.tensor,
+    queries: tl.tuple,
+    d_means: tl.tuple,
+    norm_eps: tl.tensor,
+    backward: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """The program's chunk of the standardised keys, one over their deviation, and [positions, slots] products over
     all columns: of keys and queries, and for `backward` of values and `d_means`."""
     mean, squares = tl.zeros((s.tile, 1), tl.float32), tl.zeros((s.tile, 1), tl.float32)
@@ -94,7 +105,7 @@ def _read_tile(key_rows, value_rows, column, queries, d_means, norm_eps, backwar
 
 
 @triton.jit
-def _compete(products, shown, exists, scale):
+def _compete(products: tl.tensor, shown: tl.tensor, exists: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """[positions, slots], so that the softmax stays within a warp."""
     logits = tl.where(shown[None, :], products * (scale * LOG2_E), float("-inf"))
     shares = tl.exp2(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), LOWEST))
@@ -102,17 +113,19 @@ def _compete(products, shown, exists, scale):
 
 
 @triton.jit
-def _inverse_total(total, epsilon):
+def _inverse_total(total: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
     return 1 / tl.where(total + epsilon == 0, 1.0, total + epsilon)
 
 
 @triton.jit
 def forward_kernel(
-    q, k, v, norm_weight, norm_bias, slot_mask, masks, partial,
-    q_strides, k_strides, v_strides,
-    mask_stride, positions, span, scale, weight_epsilon, total_epsilon, norm_eps,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slot_mask: tl.tensor,
+    masks: tl.tensor, partial: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, scale: tl.tensor, weight_epsilon: tl.tensor,
+    total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """`partial` is [spans, N, E + 1]: weighted sums, and totals."""
     part, sample, first, end, column, shown = _locate(slot_mask, mask_stride, positions, span, s)
     slot, leads = tl.arange(0, s.all_rows), tl.program_id(0) % s.chunks == 0
@@ -138,7 +151,9 @@ def forward_kernel(
 
 
 @triton.jit
-def _sum_rows(first, count, stride, column, mask, block: tl.constexpr):
+def _sum_rows(
+    first: tl.tensor, count: tl.tensor, stride: tl.tensor, column: tl.tensor, mask: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
     total = tl.zeros((block, column.shape[1]), tl.float32)
     for start in range(0, count, block):
         row = start + tl.arange(0, block)[:, None].to(tl.int64)
@@ -147,10 +162,22 @@ def _sum_rows(first, count, stride, column, mask, block: tl.constexpr):
 
 
 @triton.jit
-def mean_kernel(out, norm_weight, norm_bias, partial, kept, parts, total_epsilon, s: tl.constexpr):
+def mean_kernel(
+    out: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    partial: tl.tensor,
+    kept: tl.tensor,
+    parts: tl.tensor,
+    total_epsilon: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column, only = tl.arange(0, s.columns)[None, :], tl.zeros((1, 1), tl.int32)
-    first, stride = partial + (row // s.slots * parts * s.slots + row % s.slots) * (s.width + 1), s.slots * (s.width + 1)
+    first, stride = (
+        partial + (row // s.slots * parts * s.slots + row % s.slots) * (s.width + 1),
+        s.slots * (s.width + 1),
+    )
     total = _sum_rows(first + s.width, parts, stride, only, only == 0, s.block)
     inverse = _inverse_total(total, total_epsilon)
     mean = _sum_rows(first, parts, stride, column, column < s.width, s.block) * inverse
@@ -158,17 +185,21 @@ def mean_kernel(out, norm_weight, norm_bias, partial, kept, parts, total_epsilon
         tl.store(kept + row * (s.width + 1) + column, mean, column < s.width)
         tl.store(kept + row * (s.width + 1) + s.width + only, total)
     if s.normed:
-        mean = mean * load_vector(norm_weight, column, s.width) + total * inverse * load_vector(norm_bias, column, s.width)
+        mean = mean * load_vector(norm_weight, column, s.width) + total * inverse * load_vector(
+            norm_bias, column, s.width
+        )
     tl.store(out + row * s.width + column, mean, column < s.width)
 
 
 @triton.jit
 def backward_kernel(
-    q, k, v, norm_weight, norm_bias, slot_mask, d_out, d_masks, d_k, d_v, kept, partial,
-    q_strides, k_strides, v_strides,
-    mask_stride, positions, span, scale, weight_epsilon, total_epsilon, norm_eps,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slot_mask: tl.tensor,
+    d_out: tl.tensor, d_masks: tl.tensor, d_k: tl.tensor, d_v: tl.tensor, kept: tl.tensor, partial: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, scale: tl.tensor, weight_epsilon: tl.tensor,
+    total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """`partial` is [spans, N + 2, E]: the gradients of the queries, then of the norm's weight and bias."""
     part, sample, first, end, column, shown = _locate(slot_mask, mask_stride, positions, span, s)
     slot = tl.arange(0, s.all_rows)
@@ -193,7 +224,9 @@ def backward_kernel(
         exists = position < end
         key_rows = k + sample * k_strides[0] + position * k_strides[1], exists
         value_rows = v + sample * v_strides[0] + position * v_strides[1], exists
-        keys, inverse, products, d_products = _read_tile(key_rows, value_rows, column, queries, d_means, norm_eps, True, s)
+        keys, inverse, products, d_products = _read_tile(
+            key_rows, value_rows, column, queries, d_means, norm_eps, True, s
+        )
         shares = _compete(products + offsets, shown, exists, scale)
         d_shares = (d_products + d_offsets) * inverse_total
         if s.masks:
@@ -222,12 +255,22 @@ def backward_kernel(
         d_shift = query * d_offset + d_mean * (total * _inverse_total(total, total_epsilon))[:, None]
         tl.store(own + s.slots * s.width, tl.sum(d_gain, 0, keep_dims=True), column < s.width)
         tl.store(own + (s.slots + 1) * s.width, tl.sum(d_shift, 0, keep_dims=True), column < s.width)
-        d_query = d_query * load_vector(norm_weight, column, s.width) + d_offset * load_vector(norm_bias, column, s.width)
+        d_query = d_query * load_vector(norm_weight, column, s.width) + d_offset * load_vector(
+            norm_bias, column, s.width
+        )
     tl.store(own + slot[:, None] * s.width, d_query, (slot[:, None] < s.slots) & (column < s.width))
 
 
 @triton.jit
-def sum_kernel(d_q, d_norm_weight, d_norm_bias, partial, batch, parts, s: tl.constexpr):
+def sum_kernel(
+    d_q: tl.tensor,
+    d_norm_weight: tl.tensor,
+    d_norm_bias: tl.tensor,
+    partial: tl.tensor,
+    batch: tl.tensor,
+    parts: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     """The first programs add up the norm's gradients, 16 columns each, and each of the others one slot's."""
     program, stride = tl.program_id(0), (s.slots + 2) * s.width
     if program < s.norm_programs:
@@ -237,4 +280,8 @@ def sum_kernel(d_q, d_norm_weight, d_norm_bias, partial, batch, parts, s: tl.con
     else:
         row, column = (program - s.norm_programs).to(tl.int64), tl.arange(0, s.columns)[None, :]
         first = partial + row // tl.maximum(s.slots, 1) * parts * stride + row % tl.maximum(s.slots, 1) * s.width
-        tl.store(d_q + row * s.width + column, _sum_rows(first, parts, stride, column, column < s.width, s.block), column < s.width)
+        tl.store(
+            d_q + row * s.width + column,
+            _sum_rows(first, parts, stride, column, column < s.width, s.block),
+            column < s.width,
+        )

@@ -39,10 +39,14 @@ def clip_attention(
         return x.unflatten(0, (frames, -1)).flip(0)
 
     def rings(x: Tensor, by_age: Tensor | None) -> Tensor:
-        view = functional.pad(reverse(x), (0, 0) * 4 + (0, window - 1)).unfold(0, window, 1).movedim(-1, 2).flatten(0, 1)
+        view = (
+            functional.pad(reverse(x), (0, 0) * 4 + (0, window - 1)).unfold(0, window, 1).movedim(-1, 2).flatten(0, 1)
+        )
         return view if by_age is None else view + by_age[:window, None]
 
     count = torch.arange(frames, 0, -1, device=q.device).repeat_interleave(len(q) // frames)
     memory = reverse(q).flatten(0, 1), rings(k, age_keys), rings(v, age_values)
-    out = time_space_attention(*memory, None, None, None, count=count, temporal=temporal, dropout_p=dropout_p, slot_mask=slot_mask)
+    out = time_space_attention(
+        *memory, None, None, None, count=count, temporal=temporal, dropout_p=dropout_p, slot_mask=slot_mask
+    )
     return reverse(out).flatten(0, 1)

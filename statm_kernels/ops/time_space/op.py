@@ -16,7 +16,7 @@ MAX_SLOTS, MAX_WIDTH = 64, 256
 
 class TimeSpaceOp(FusedOp):
     name = "time_space_attention"
-    Inputs, Options = Inputs, Options
+    inputs_type, options_type = Inputs, Options
     check = staticmethod(check)
     reference = staticmethod(time_space_reference)
 

@@ -25,7 +25,9 @@ class Kernels:
         count_dtype = torch.int64 if inputs.counts is None else inputs.counts.dtype
         pointers = [*[dtype] * len(_AXES), count_dtype, torch.bool, torch.int64, dtype, dtype, torch.float32]
         strides = [_strides(x, axes) for x, axes in zip(inputs, _AXES, strict=False)]
-        out_strides, grad_strides = (_strides(x, "BNH") for x in layouts or [torch.empty(inputs.query.shape, device="meta")] * 2)
+        out_strides, grad_strides = (
+            _strides(x, "BNH") for x in layouts or [torch.empty(inputs.query.shape, device="meta")] * 2
+        )
         strides.append(out_strides)
         mask_stride = 0 if inputs.slot_mask is None else inputs.slot_mask.stride(0)
         scalars = [mask_stride, batch, length, float(options.scale_for(width)), *threshold_and_gain(options.dropout_p)]
@@ -39,7 +41,9 @@ class Kernels:
         if training:
             settings = settings_for(inputs, options, training, backward=True)
             programs = batch * heads * (settings.time_parts + settings.space_parts)
-            self.backward_launch = Launch(backward_kernel, programs, pointers + [dtype] * 6, [*strides, grad_strides], scalars, settings)
+            self.backward_launch = Launch(
+                backward_kernel, programs, pointers + [dtype] * 6, [*strides, grad_strides], scalars, settings
+            )
             if settings.aged_keys or settings.aged_values:
                 pointers = [*[dtype] * 4, count_dtype]
                 self.age_launch = Launch(age_grad_kernel, length * heads, pointers, [], [batch, length], settings)

@@ -1,5 +1,3 @@
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN
 """The backward kernels.
 
 The branches have no gradient in common, so one launch holds programs of two kinds, for time and for space. Each cell
@@ -28,13 +26,17 @@ from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, loa
 
 @triton.jit
 def backward_kernel(
-    q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
-    d_time, d_space, kept, d_q_time, d_keys, d_values, d_q, d_k, d_v,
-    q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
-    out_strides, grad_strides,
-    mask_stride, batch, length, scale, threshold, gain, window,
+    q_time: tl.tensor, keys: tl.tensor, values: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
+    age_keys: tl.tensor, age_values: tl.tensor, counts: tl.tensor, slot_mask: tl.tensor, seed: tl.tensor,
+    d_time: tl.tensor, d_space: tl.tensor, kept: tl.tensor, d_q_time: tl.tensor, d_keys: tl.tensor, d_values: tl.tensor,
+    d_q: tl.tensor, d_k: tl.tensor, d_v: tl.tensor,
+    q_time_strides: tl.tuple, keys_strides: tl.tuple, values_strides: tl.tuple, q_strides: tl.tuple,
+    k_strides: tl.tuple, v_strides: tl.tuple, age_keys_strides: tl.tuple, age_values_strides: tl.tuple,
+    out_strides: tl.tuple, grad_strides: tl.tuple,
+    mask_stride: tl.tensor, batch: tl.tensor, length: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    gain: tl.tensor, window: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     sample, head, part = locate(s.space_parts + s.time_parts, s)
     context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain), window)
 
@@ -70,7 +72,15 @@ def backward_kernel(
 
 
 @triton.jit
-def _own_past_backward(context, first_slot, operands, grads, ring, forward, s: tl.constexpr):
+def _own_past_backward(
+    context: tl.tuple,
+    first_slot: tl.tensor,
+    operands: tl.tuple,
+    grads: tl.tuple,
+    ring: tl.tuple,
+    forward: tl.tuple,
+    s: tl.constexpr,
+) -> None:
     """`forward` is the view of the forward pass's output, and the pointer to its log-sum-exps."""
     query, key_source, value_source, d_out_view = operands
     split, slot, column = stream_indices(first_slot, s)
@@ -100,7 +110,16 @@ def _own_past_backward(context, first_slot, operands, grads, ring, forward, s: t
 
 
 @triton.jit
-def _shared_backward(context, chunk, operands, grads, ring, forward, in_time: tl.constexpr, s: tl.constexpr):
+def _shared_backward(
+    context: tl.tuple,
+    chunk: tl.tensor,
+    operands: tl.tuple,
+    grads: tl.tuple,
+    ring: tl.tuple,
+    forward: tl.tuple,
+    in_time: tl.constexpr,
+    s: tl.constexpr,
+) -> None:
     """One chunk of columns of the three gradients, for all slots. Wide heads would not fit in registers whole."""
     query, key_source, value_source, d_out_view = operands
     block: tl.constexpr = s.keys if in_time else s.all_rows
@@ -135,13 +154,13 @@ def _shared_backward(context, chunk, operands, grads, ring, forward, in_time: tl
 
 
 @triton.jit
-def _at_most_zero(log_weight):
+def _at_most_zero(log_weight: tl.tensor) -> tl.tensor:
     """A huge logit that rounds differently than it did in the forward pass must not overflow."""
     return tl.where(log_weight > 0, 0.0, log_weight)
 
 
 @triton.jit
-def _row_sums_of_products(left, right, slot, s: tl.constexpr):
+def _row_sums_of_products(left: tl.tuple, right: tl.tuple, slot: tl.tensor, s: tl.constexpr) -> tl.tensor:
     sums = tl.zeros((s.all_rows, 1), tl.float32)
     for start in range(0, s.width, s.chunk):
         column = start + tl.arange(0, s.chunk)[None, :]
@@ -151,7 +170,16 @@ def _row_sums_of_products(left, right, slot, s: tl.constexpr):
 
 
 @triton.jit
-def age_grad_kernel(d_keys, d_values, d_age_keys, d_age_values, counts, batch, length, s: tl.constexpr):
+def age_grad_kernel(
+    d_keys: tl.tensor,
+    d_values: tl.tensor,
+    d_age_keys: tl.tensor,
+    d_age_values: tl.tensor,
+    counts: tl.tensor,
+    batch: tl.tensor,
+    length: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     """An age table's gradient is the ring's, summed over samples and slots by age."""
     program = tl.program_id(0)
     head, age = program % s.heads, program // s.heads
@@ -162,7 +190,16 @@ def age_grad_kernel(d_keys, d_values, d_age_keys, d_age_values, counts, batch, l
 
 
 @triton.jit
-def _sum_one_age(d_ring, d_table, counts, batch, length, age, head, s: tl.constexpr):
+def _sum_one_age(
+    d_ring: tl.tensor,
+    d_table: tl.tensor,
+    counts: tl.tensor,
+    batch: tl.tensor,
+    length: tl.tensor,
+    age: tl.tensor,
+    head: tl.tensor,
+    s: tl.constexpr,
+) -> None:
     block: tl.constexpr = 32 * s.warps * 16 // s.columns
     column = tl.arange(0, s.columns)[None, :]
     total = tl.zeros((block, s.columns), tl.float32)

@@ -1,5 +1,3 @@
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN
 """How the forward and backward kernels find and read keys and values.
 
 A source is `(view, view of its age table)`. A ring is `(positions filled, newest position, length)`. A context is
@@ -13,21 +11,29 @@ from statm_kernels.ops.triton_common import LOG2_E, dot, dropout_factor, load
 
 
 @triton.jit
-def locate(parts: tl.constexpr, s: tl.constexpr):
+def locate(parts: tl.constexpr, s: tl.constexpr) -> tl.tuple:
     """The program's sample, head and part. Heads vary fastest, so programs that run together read adjacent memory."""
     program = tl.program_id(0)
     return (program // (s.heads * parts)).to(tl.int64), program % s.heads, program // s.heads % parts
 
 
 @triton.jit
-def read_ring(counts, sample, length, s: tl.constexpr):
+def read_ring(counts: tl.tensor, sample: tl.tensor, length: tl.tensor, s: tl.constexpr) -> tl.tuple:
     count = tl.maximum(tl.load(counts + sample), 0).to(tl.int64) if s.counted else length
     newest = (count + length - 1) % tl.maximum(length, 1) if s.aged_keys or s.aged_values else length
     return tl.minimum(count, length).to(tl.int32), newest.to(tl.int32), length
 
 
 @triton.jit
-def load_entries(source, ring, frame, slot, column, mask, aged: tl.constexpr):
+def load_entries(
+    source: tl.tuple,
+    ring: tl.tuple,
+    frame: tl.tensor,
+    slot: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    aged: tl.constexpr,
+) -> tl.tensor:
     entries = load(source[0], frame, slot, column, mask)
     if aged:
         age = tl.where(frame <= ring[1], ring[1] - frame, ring[1] - frame + ring[2])
@@ -36,19 +42,19 @@ def load_entries(source, ring, frame, slot, column, mask, aged: tl.constexpr):
 
 
 @triton.jit
-def row_number(context, slot, s: tl.constexpr):
+def row_number(context: tl.tuple, slot: tl.tensor, s: tl.constexpr) -> tl.tensor:
     """Of a query, in a contiguous [B, N, H]."""
     return (context[0] * s.slots + slot) * s.heads + context[1]
 
 
 @triton.jit
-def kept_share(context, slot, key, in_time: tl.constexpr, s: tl.constexpr):
+def kept_share(context: tl.tuple, slot: tl.tensor, key: tl.tensor, in_time: tl.constexpr, s: tl.constexpr) -> tl.tensor:
     """What dropout multiplies the weight of `key` by."""
     return dropout_factor(context[4], row_number(context, slot, s), 2 * key + (0 if in_time else 1))
 
 
 @triton.jit
-def shared_keys(context, ring, key, s: tl.constexpr):
+def shared_keys(context: tl.tuple, ring: tl.tuple, key: tl.tensor, s: tl.constexpr) -> tl.tuple:
     """Frame, slot and visibility of keys that all queries share, numbered frame by frame."""
     frame, slot = key // s.slots, key % s.slots
     visible = frame < ring[0]
@@ -58,7 +64,15 @@ def shared_keys(context, ring, key, s: tl.constexpr):
 
 
 @triton.jit
-def row_products(rows, slot, source, ring, keys, aged: tl.constexpr, s: tl.constexpr):
+def row_products(
+    rows: tl.tuple,
+    slot: tl.tensor,
+    source: tl.tuple,
+    ring: tl.tuple,
+    keys: tl.tuple,
+    aged: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tensor:
     """[slots, keys]: the product of each row of the view `rows` with each entry, a chunk of columns at a time."""
     frame, key_slot, visible = keys
     products = tl.zeros((slot.shape[0], frame.shape[0]), tl.float32)
@@ -72,7 +86,16 @@ def row_products(rows, slot, source, ring, keys, aged: tl.constexpr, s: tl.const
 
 
 @triton.jit
-def shared_logits(context, query, slot, source, ring, keys, aged: tl.constexpr, s: tl.constexpr):
+def shared_logits(
+    context: tl.tuple,
+    query: tl.tuple,
+    slot: tl.tensor,
+    source: tl.tuple,
+    ring: tl.tuple,
+    keys: tl.tuple,
+    aged: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tensor:
     """In base 2, with -inf for hidden keys."""
     logits = row_products(query, slot, source, ring, keys, aged, s) * (context[3] * LOG2_E)
     visible = keys[2][None, :]
@@ -83,7 +106,7 @@ def shared_logits(context, query, slot, source, ring, keys, aged: tl.constexpr, 
 
 
 @triton.jit
-def stream_indices(first_slot, s: tl.constexpr):
+def stream_indices(first_slot: tl.tensor, s: tl.constexpr) -> tl.tuple:
     """Split, slot and column, for tiles of [rows * splits, columns].
 
     Such a tile is one vector for each thread. A slot's frames are dealt out to its splits, which meet only at the end.
@@ -93,7 +116,16 @@ def stream_indices(first_slot, s: tl.constexpr):
 
 
 @triton.jit
-def load_frames(source, ring, first_frame, slot, column, visible, aged: tl.constexpr, s: tl.constexpr):
+def load_frames(
+    source: tl.tuple,
+    ring: tl.tuple,
+    first_frame: tl.tensor,
+    slot: tl.tensor,
+    column: tl.tensor,
+    visible: tl.tuple,
+    aged: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """A tile for each entry of `visible`, all in flight at once.
 
     They are a tuple because each Triton version lays a single taller tile out differently.
@@ -109,7 +141,14 @@ def load_frames(source, ring, first_frame, slot, column, visible, aged: tl.const
 
 
 @triton.jit
-def visible_frames(context, ring, first_frame, depth: tl.constexpr, masked: tl.constexpr, s: tl.constexpr):
+def visible_frames(
+    context: tl.tuple,
+    ring: tl.tuple,
+    first_frame: tl.tensor,
+    depth: tl.constexpr,
+    masked: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """With `masked`, the frames are the slots of the spatial branch."""
     found = ()
     for step in tl.static_range(depth):
@@ -122,5 +161,5 @@ def visible_frames(context, ring, first_frame, depth: tl.constexpr, masked: tl.c
 
 
 @triton.jit
-def by_split(tile, s: tl.constexpr):
+def by_split(tile: tl.tensor, s: tl.constexpr) -> tl.tensor:
     return tl.reshape(tile, (s.rows, s.splits, tile.shape[1]))

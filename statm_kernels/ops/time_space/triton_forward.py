@@ -1,5 +1,3 @@
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN
 """The forward kernel. A program computes both branches for a few slots of one head of one sample."""
 
 import triton
@@ -23,13 +21,16 @@ from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, loa
 
 @triton.jit
 def forward_kernel(
-    q_time, keys, values, q, k, v, age_keys, age_values, counts, slot_mask, seed,
-    out, out_space, kept,
-    q_time_strides, keys_strides, values_strides, q_strides, k_strides, v_strides, age_keys_strides, age_values_strides,
-    out_strides,
-    mask_stride, batch, length, scale, threshold, gain, window,
+    q_time: tl.tensor, keys: tl.tensor, values: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
+    age_keys: tl.tensor, age_values: tl.tensor, counts: tl.tensor, slot_mask: tl.tensor, seed: tl.tensor,
+    out: tl.tensor, out_space: tl.tensor, kept: tl.tensor,
+    q_time_strides: tl.tuple, keys_strides: tl.tuple, values_strides: tl.tuple, q_strides: tl.tuple,
+    k_strides: tl.tuple, v_strides: tl.tuple, age_keys_strides: tl.tuple, age_values_strides: tl.tuple,
+    out_strides: tl.tuple,
+    mask_stride: tl.tensor, batch: tl.tensor, length: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
+    gain: tl.tensor, window: tl.tensor,
     s: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     sample, head, part = locate(s.row_blocks, s)
     first_slot = part * s.rows
     context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain), window)
@@ -46,7 +47,14 @@ def forward_kernel(
         else:
             space, _ = _attend_shared(context, query, slot, (k_view, k_view), (v_view, v_view), (1, 0, 1), False, s)
         if s.separate or not s.time:
-            store(strided_view(out_space if s.time else out, out_strides, sample, head), 0, slot[:, None], column, inside, space)
+            store(
+                strided_view(out_space if s.time else out, out_strides, sample, head),
+                0,
+                slot[:, None],
+                column,
+                inside,
+                space,
+            )
 
     if s.time:
         query = strided_view(q_time, q_time_strides, sample, head)
@@ -70,14 +78,25 @@ def forward_kernel(
 
 
 @triton.jit
-def attend_space_streamed(context, query, indices, k, v, s: tl.constexpr):
+def attend_space_streamed(
+    context: tl.tuple, query: tl.tuple, indices: tl.tuple, k: tl.tuple, v: tl.tuple, s: tl.constexpr
+) -> tl.tensor:
     """Space as a ring with a frame for each slot, which all queries read."""
     keys, values = (k[0], k[2], 0), (v[0], v[2], 0)
     return attend_streamed(context, query, indices, (keys, keys), (values, values), (s.slots, 0, 1), False, s)[0]
 
 
 @triton.jit
-def attend_streamed(context, query, indices, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
+def attend_streamed(
+    context: tl.tuple,
+    query: tl.tuple,
+    indices: tl.tuple,
+    key_source: tl.tuple,
+    value_source: tl.tuple,
+    ring: tl.tuple,
+    in_time: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """Each slot reads its keys for itself, one per frame of `ring`, with no matrix product and no shared memory."""
     _, slot, column = indices
     q = load(query, 0, slot, column, (slot < s.slots) & (column < s.width)).to(tl.float32) * (context[3] * LOG2_E)
@@ -103,7 +122,16 @@ def attend_streamed(context, query, indices, key_source, value_source, ring, in_
 
 
 @triton.jit
-def _stream_pass(operands, start, top, total, out, depth: tl.constexpr, in_time: tl.constexpr, s: tl.constexpr):
+def _stream_pass(
+    operands: tl.tuple,
+    start: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    depth: tl.constexpr,
+    in_time: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """Fold `depth` frames per split into a running softmax."""
     context, q, key_source, value_source, ring, indices = operands
     first_frame, slot, column = start + indices[0], indices[1], indices[2]
@@ -126,7 +154,16 @@ def _stream_pass(operands, start, top, total, out, depth: tl.constexpr, in_time:
 
 
 @triton.jit
-def _attend_shared(context, query, slot, key_source, value_source, ring, in_time: tl.constexpr, s: tl.constexpr):
+def _attend_shared(
+    context: tl.tuple,
+    query: tl.tuple,
+    slot: tl.tensor,
+    key_source: tl.tuple,
+    value_source: tl.tuple,
+    ring: tl.tuple,
+    in_time: tl.constexpr,
+    s: tl.constexpr,
+) -> tl.tuple:
     """All slots see the same keys: every slot of every frame in `ring`. Space is a ring of one frame."""
     column = tl.arange(0, s.columns)[None, :]
     top = tl.full((s.rows, 1), LOWEST, tl.float32)
@@ -150,7 +187,7 @@ def _attend_shared(context, query, slot, key_source, value_source, ring, in_time
 
 
 @triton.jit
-def _normalise(out, top, total):
+def _normalise(out: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
     """The weighted mean and the base-2 log-sum-exp. With nothing to attend to, `out` is and stays zero."""
     total = tl.where(total == 0, 1.0, total)
     return out * (1 / total), top + tl.log2(total)
