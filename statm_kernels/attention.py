@@ -13,6 +13,7 @@ from statm_kernels.ops.checks import expect_choice, expect_mask, expect_positive
 from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.ops.time_space.clip import clip_attention
+from statm_kernels.stock import is_stock
 
 # The blocks of rows in `in_proj`. They are stored packed, so that a step is one matrix product.
 _Q, _K, _V, _Q_TIME, _K_TIME, _V_TIME, _END = range(7)
@@ -177,11 +178,14 @@ class TimeSpaceAttention(nn.Module):
 
     def _project(self, name: str, x: Tensor, first: int, end: int) -> tuple[Tensor, ...]:
         expect_shape(name, x, "BND", (None, None, self.dim))
-        if (end - first) * self.qkv_dim == self.in_proj.out_features:
+        rows = slice(first * self.qkv_dim, end * self.qkv_dim)
+        if end - first == (_END if self.temporal else _Q_TIME):
             packed = self.in_proj(x)
-        else:
-            rows, bias = slice(first * self.qkv_dim, end * self.qkv_dim), self.in_proj.bias
+        elif is_stock(self.in_proj, nn.Linear):
+            bias = self.in_proj.bias
             packed = functional.linear(x, self.in_proj.weight[rows], None if bias is None else bias[rows])
+        else:
+            packed = self.in_proj(x)[..., rows]
         return packed.unflatten(-1, (end - first, self.heads, self.head_dim)).unbind(-3)
 
     def _project_time(self, query: Tensor, entry: Tensor) -> tuple[Tensor, ...]:
@@ -220,6 +224,7 @@ class TimeSpaceAttention(nn.Module):
             if self.capacity is None:
                 raise ValueError("age_codes need a finite capacity")
             expect_shape("age_codes", age_codes, "LD", (self.capacity, self.dim))
-            tables = functional.linear(age_codes, self.in_proj.weight[_K_TIME * self.qkv_dim :])
-            options["age_keys"], options["age_values"] = tables.unflatten(-1, (2, self.heads, self.head_dim)).unbind(1)
+            # Less the projection of zeros, since the entries already carry the bias.
+            tables = self._project("age_codes", functional.pad(age_codes, (0, 0, 0, 1))[None], _K_TIME, _END)
+            options["age_keys"], options["age_values"] = (table[0, :-1] - table[0, -1] for table in tables)
         return options

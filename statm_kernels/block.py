@@ -98,13 +98,14 @@ class STATM(nn.Module):
             result = fused[0].rollout(clip, steps, self.capacity, slot_mask, fused[1])
             if result is not None:
                 return result
+        # Like the fused form and `sequence`, this runs neither an overriding `forward` nor hooks on the block itself.
         memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
         # A frame's keys and values depend on that frame alone, so older frames than the memory holds do not matter.
         for slots in clip[:, -(self.capacity or clip.shape[1]) :].unbind(1):
-            predicted, memory = self(slots, memory, slot_mask=slot_mask)
+            predicted, memory = STATM.forward(self, slots, memory, slot_mask=slot_mask)
         future = [predicted]
         for _ in range(steps - 1):
-            predicted, memory = self(predicted, memory, slot_mask=slot_mask)
+            predicted, memory = STATM.forward(self, predicted, memory, slot_mask=slot_mask)
             future.append(predicted)
         return torch.stack(future, dim=1)
 

@@ -14,6 +14,7 @@ from statm_kernels.initializers import dense, layer_norm
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
+from statm_kernels.stock import is_stock
 
 
 class _GRU(nn.Module):
@@ -29,6 +30,8 @@ class _GRU(nn.Module):
 
     def forward(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
         """`projection` is the weight of a linear layer that `inputs` have yet to pass through."""
+        if not (is_stock(self.from_input, nn.Linear) and is_stock(self.from_state, nn.Linear)):
+            return self._by_calls(inputs if projection is None else functional.linear(inputs, projection), state)
         weight, inputs = self.from_input.weight, inputs.flatten(0, 1)
         if projection is not None and _merges(len(inputs), projection, weight):
             weight = weight @ projection
@@ -38,6 +41,11 @@ class _GRU(nn.Module):
         return torch.gru_cell(
             inputs, state.flatten(0, 1), weight, self.from_state.weight, self.from_input.bias, state_bias
         ).view(state.shape)
+
+    def _by_calls(self, inputs: Tensor, state: Tensor) -> Tensor:
+        given, held = self.from_input(inputs).chunk(3, -1), self.from_state(state).chunk(3, -1)
+        candidate = (given[2] + (given[0] + held[0]).sigmoid() * (held[2] + self.candidate_bias)).tanh()
+        return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
 
 
 def _merges(rows: int, first: Tensor, second: Tensor) -> bool:
@@ -114,6 +122,8 @@ class SlotAttention(nn.Module):
 
         Code bases differ in `iterations`, `epsilon_on` and the other `options`, and weights do not show them.
         """
+        if "mlp_dim" in options or "bias" in options:
+            raise TypeError("mlp_dim and bias follow from the parts; pass the MLP itself as mlp")
         layer = cls(
             query.in_features, key.in_features, iterations, query.out_features, epsilon_on=epsilon_on, **options
         )
@@ -189,10 +199,8 @@ class SlotAttention(nn.Module):
     def _is_stock(self) -> bool:
         """Folding reads the weights of these layers and does not call them, so they must be stock ones."""
         norm, projections = self.feature_norm, (self.query, self.key, self.value)
-        if any(layer._forward_hooks or layer._forward_pre_hooks for layer in (norm, *projections)):
-            return False
-        plain = all(type(layer) is nn.Linear and layer.bias is None for layer in projections)
-        return plain and type(norm) is nn.LayerNorm and norm.bias is not None
+        plain = all(is_stock(layer, nn.Linear) and layer.bias is None for layer in projections)
+        return plain and is_stock(norm, nn.LayerNorm) and norm.bias is not None
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}, epsilon_on={self.epsilon_on!r}"

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from statm_kernels import backend
 from statm_kernels.attention import TimeSpaceAttention
@@ -19,6 +18,7 @@ from statm_kernels.ops.checks import expect_mask
 from statm_kernels.ops.fused_op import KERNEL_DTYPES
 from statm_kernels.ops.layout_cache import LayoutCache, Tensors, autocast_dtype
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
+from statm_kernels.stock import is_stock
 
 _NORMS = ("space_norm", "mlp_norm", "time_norm", "memory_norm")
 _plans = LayoutCache()
@@ -46,31 +46,20 @@ def stock_weights(block: Any) -> tuple[list[Tensor | None], tuple] | None:
     """
     parts = block._modules
     attention, mlp = parts["attention"], parts["mlp"]
-    if type(attention) is not TimeSpaceAttention or attention.temporal != "cs" or attention.dropout:
+    if not (is_stock(attention, TimeSpaceAttention) and is_stock(mlp, nn.Sequential)):
         return None
-    if type(mlp) is not nn.Sequential or len(mlp._modules) != 3:
+    if attention.temporal != "cs" or attention.dropout or len(attention._modules) != 3 or len(mlp._modules) != 3:
         return None
     up, activation, down = mlp._modules.values()
-    linears, norms = (*attention._modules.values(), up, down), [*map(parts.get, _NORMS)]
-    if type(activation) is not nn.ReLU or len(linears) != 5 or every_module._has_any_global_hook():
+    if not is_stock(activation, nn.ReLU):
         return None
-    for layer in (attention, mlp, activation, *linears, *filter(None, norms)):
-        state = layer.__dict__
-        if (
-            state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-            or "forward" in state
-        ):
-            return None
     weights: list[Tensor | None] = []
-    eps = getattr(norms[0], "eps", None)
-    for kind, layers in ((nn.Linear, linears), (nn.LayerNorm, norms)):
+    eps = getattr(parts["space_norm"], "eps", None)
+    for kind, layers in ((nn.Linear, (*attention._modules.values(), up, down)), (nn.LayerNorm, map(parts.get, _NORMS))):
         for layer in layers:
             if layer is None:
                 weights += (None, None)
-            elif type(layer) is kind and (kind is nn.Linear or layer.eps == eps):
+            elif is_stock(layer, kind) and (kind is nn.Linear or layer.eps == eps):
                 weights += (layer._parameters.get("weight"), layer._parameters.get("bias"))
             else:
                 return None

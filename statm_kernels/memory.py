@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from statm_kernels.ops.checks import expect_mask, expect_positive, expect_shape
-from statm_kernels.ops.layout_cache import autocast_dtype
+from statm_kernels.ops.layout_cache import autocast_dtype, is_transformed
 
 
 class RingMemory:
@@ -34,7 +34,7 @@ class RingMemory:
 
     @classmethod
     def from_tensors(cls, keys: Tensor, values: Tensor, count: Tensor, *, unlimited: bool = False) -> "RingMemory":
-        """The inverse of `tensors()`. The capacity is L unless the memory is `unlimited`."""
+        """The inverse of `tensors()`. It shares them. The capacity is L unless the memory is `unlimited`."""
         expect_shape("keys", keys, "BLNHE", [None] * 5)
         expect_shape("values", values, "BLNHE", keys.shape)
         expect_shape("count", count, "B", keys.shape[:1])
@@ -100,6 +100,12 @@ class RingMemory:
         memory = self.with_room(k.shape, k.dtype, k.device, compact and not torch.compiler.is_compiling())
         keys, values, count = memory.stored()
         where = (torch.arange(len(count), device=count.device), count % keys.shape[1])
+        if (
+            not torch.compiler.is_compiling() and is_transformed() and not self.is_stream
+        ):  # under vmap, a batched frame cannot be written into a plain ring
+            return self.successor(
+                keys.index_put(where, k.to(keys.dtype)), values.index_put(where, v.to(keys.dtype)), count + 1
+            )
         keys.index_put_(where, k.to(keys.dtype))
         values.index_put_(where, v.to(keys.dtype))
         count.add_(1)
@@ -145,13 +151,16 @@ class RingMemory:
         return memory
 
     def stream(self) -> "RingMemory":
-        """A copy for inference, which `append` and `reset` change in place, with no host read."""
+        """A copy for inference, which `append` and `reset` change in place."""
         memory = self.detach().clone()
         memory.is_stream = True
         if self._tensors is not None:
             memory._tensors = memory.tensors()
             memory._most_frames = memory._tensors[0].shape[1] if self.capacity is None else 0
         return memory
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"tape": None}  # it belongs to a graph, and a step without one starts another
 
     def __repr__(self) -> str:
         shape = None if self._tensors is None else list(self.keys.shape)
@@ -202,8 +211,12 @@ class RingMemory:
         if self.capacity is None and keys.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("an unlimited stream grows, so it cannot be captured; give it a capacity")
         if self._most_frames >= keys.shape[1]:
-            length = self.capacity or max(1, 2 * keys.shape[1])  # doubling keeps the cost per frame constant
-            self._tensors = _lengthened(keys, length), _lengthened(values, length), count
+            # The bound misses resets, so look before growing. Keeping half free makes both rare.
+            if self._most_frames and len(count) and not torch.compiler.is_compiling():
+                self._most_frames = int(count.max())
+            length = self.capacity or max(1, 2 * self._most_frames)
+            if length > keys.shape[1]:
+                self._tensors = _lengthened(keys, length), _lengthened(values, length), count
         if self.capacity is None:
             self._most_frames += 1
         return self
@@ -254,19 +267,21 @@ def _lengthened(ring: Tensor, length: int) -> Tensor:
     return torch.cat([ring, ring.new_zeros(ring.shape[0], length - ring.shape[1], *ring.shape[2:])], 1)
 
 
-def _flatten(memory: RingMemory) -> tuple[list[Tensor], tuple]:
-    return list(memory._tensors or ()), (
-        memory.capacity,
-        memory.is_stream,
-        memory._written_without_grad,
-        memory._most_frames,
-    )
+def _flatten(memory: RingMemory) -> tuple[list[Tensor], list]:
+    """The context is the same after a step as before it, so that an exported step can take its own output."""
+    return list((memory._tensors and memory.tensors()) or ()), [memory.capacity, memory.is_stream]
 
 
-def _unflatten(tensors: Iterable[Tensor], context: tuple) -> RingMemory:
-    memory = RingMemory(context[0])
-    memory.is_stream, memory._written_without_grad, memory._most_frames = context[1:]
-    memory._tensors = tuple(tensors) or None  # type: ignore[assignment]
+def _flatten_with_names(memory: RingMemory) -> tuple[list, list]:
+    tensors, context = _flatten(memory)
+    return list(zip(map(_pytree.GetAttrKey, ("keys", "values", "count")), tensors, strict=False)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: list) -> RingMemory:
+    memory, tensors = RingMemory(context[0]), tuple(leaves)
+    memory.is_stream, memory._tensors = context[1], tensors or None
+    if tensors and isinstance(tensors[0], Tensor) and memory.is_stream and memory.capacity is None:
+        memory._most_frames = tensors[0].shape[1]
     return memory
 
 
@@ -276,11 +291,6 @@ _pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="statm_kernels.RingMemory",
-    flatten_with_keys_fn=lambda memory: (
-        [
-            (_pytree.GetAttrKey(name), x)
-            for name, x in zip(("keys", "values", "count"), _flatten(memory)[0], strict=False)
-        ],
-        _flatten(memory)[1],
-    ),
+    flatten_with_keys_fn=_flatten_with_names,
 )
+torch.serialization.add_safe_globals([RingMemory])  # it holds only tensors and numbers

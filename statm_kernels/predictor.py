@@ -9,6 +9,11 @@ from statm_kernels.memory import RingMemory
 _REMEDY = "call reset() before each clip"
 
 
+def _backward_pass() -> int:
+    """The number of the running backward pass, in which a checkpoint replays its steps, or -1."""
+    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
 class StatefulPredictor(nn.Module):
     """Keeps the memory of `block` (by default the paper's) between calls. Call `reset()` before each clip.
 
@@ -27,6 +32,7 @@ class StatefulPredictor(nn.Module):
             self.memory: RingMemory | None = None
             self._clip: dict[str, object] = {}
             self._backward_passes: list[None] = []
+            self._reset_during = _backward_pass()
         elif self.memory is not None:
             self.memory = self.memory.reset(mask)
 
@@ -46,7 +52,11 @@ class StatefulPredictor(nn.Module):
         return predicted
 
     def _check(self, slots: Tensor, grad_enabled: bool) -> None:
-        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        if getattr(self, "_is_replica", False):
+            raise RuntimeError(
+                "DataParallel drops a module's state after each call; use DistributedDataParallel, or the block itself"
+            )
+        if _backward_pass() not in (-1, self._reset_during):
             raise RuntimeError(
                 "a checkpoint is running this step again, which would remember its frame twice; "
                 "use the block itself, which takes and returns its memory"

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -58,3 +59,37 @@ def _poisoned_buffers():
         for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
             patch.setattr(buffers, name, poisoned(getattr(buffers, name)))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """Triton's interpreter patches the language again at each call of a device function. Once per launch is enough."""
+    from triton.runtime import interpreter
+
+    patched, patch_language, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        # It also works out overflow checks, which it then ignores.
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        patch.setattr(interpreter.GridExecutor, "__call__", lambda *arguments: patched.clear() or launch(*arguments))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fewer_interpreted_programs(request, monkeypatch):
+    """The interpreter's time goes by the program. Tests that are not about tiles use few, large ones."""
+    if request.node.get_closest_marker("real_tiles") or torch.cuda.is_available():
+        return
+    from statm_kernels.ops.time_space import triton_settings
+
+    def one_program(slots, width, dtype, streams, backward):
+        return triton_settings.Tiling(triton_settings.padded(slots), 1, 2 * triton_settings.padded(slots))
+
+    monkeypatch.setattr(triton_settings, "choose_tiling", one_program)

@@ -30,6 +30,14 @@ class SharedAttention {
   // Writes a padded row for each slot, `out_pitch` apart.
   void forward(const Branch<T>& branch, Index head, float* out, Index out_pitch) {
     prepare(branch, head).forward();
+    if (a_.window && !values_are_finite()) {  // a weight of zero would not keep NaN from the rows that cannot see it
+      for (Index row = 0; row < a_.slots; ++row) {
+        const Index first = larger(0, row - a_.window + 1);
+        const Factor weights{weights_ + first * queries_ + row, 1, queries_};
+        Product{out + row * out_pitch, out_pitch, weights, values_ + first * pitch_, pitch_, 1, row - first + 1, pitch_}.compute();
+      }
+      return;
+    }
     Product{out, out_pitch, {weights_, 1, queries_}, values_, pitch_, a_.slots, count_, pitch_, false, &lookahead}.compute();
   }
 
@@ -44,6 +52,12 @@ class SharedAttention {
   }
 
  private:
+  bool values_are_finite() const {
+    Bits not_zero{};
+    for (Index at = 0; at < count_ * pitch_; at += kLanes) not_zero |= Bits(load(values_ + at) * 0.f) << 1;
+    return sum_lanes(not_zero ? splat(1) : Vec{}) == 0;
+  }
+
   Softmax prepare(const Branch<T>& branch, Index head) {
     const Tensor& mask = a_.slot_mask;
     const auto* shown = mask ? static_cast<const std::uint8_t*>(mask.data) + branch.sample * mask.stride[0] : nullptr;

@@ -114,16 +114,18 @@ class FusedOp(ABC):
             return [out.to(dtype).contiguous() for out in self.reference(self.inputs_type(*widened), options)]
 
     def _reference_grads(self, inputs: Tensors, options: Any, output_grads: Sequence[Tensor]) -> list[Tensor | None]:
-        """Input gradients that can be differentiated again."""
-        backend.announce_fallback("the kernels have no second derivatives (create_graph=True)")
-        # Aliases, so that a tensor passed in two roles gets each role's gradient once.
-        aliases = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
-        outputs = self._run_reference(aliases, options)
+        """Input gradients for a backward pass that is `beyond_kernels`."""
+        backend.announce_fallback("the kernels have no second derivatives (create_graph=True) and no batched gradients")
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that a tensor passed in two roles gets each role's gradient once.
+            aliases = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
+            outputs = self._run_reference(aliases, options)
         live = [(out, grad) for out, grad in zip(outputs, output_grads, strict=True) if out.requires_grad]
         wanted = [x for x in aliases if x is not None and x.requires_grad]
         grads = iter(
             torch.autograd.grad(
-                [out for out, _ in live], wanted, [grad for _, grad in live], create_graph=True, materialize_grads=True
+                [out for out, _ in live], wanted, [grad for _, grad in live], create_graph=again, materialize_grads=True
             )
         )
         return [next(grads) if x is not None and x.requires_grad else None for x in aliases]
@@ -258,13 +260,18 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *output_grads: Tensor) -> tuple:
         plan, saved = ctx.plan, ctx.saved_tensors
         inputs, kept = saved[: plan.input_count], saved[plan.input_count :]
-        if torch.is_grad_enabled():
+        if beyond_kernels(output_grads):
             return None, *plan.op._reference_grads(inputs, plan.options, output_grads)
         if ctx.hooked:
             # Saved-tensor hooks, such as `save_on_cpu`, may hand the inputs back in another layout.
             inputs = plan.op.inputs_type(*map(_dense_rows, inputs))
             plan = plan.op._plan(inputs, plan.options, plan.backend_name, True)
         return None, *plan.backward(inputs, kept, output_grads)
+
+
+def beyond_kernels(output_grads: Tensors) -> bool:
+    """Whether this backward pass is to be differentiated again, or runs under vmap."""
+    return torch.is_grad_enabled() or any(grad is not None and not torch._C._has_storage(grad) for grad in output_grads)
 
 
 def bare_apply(function: Any) -> Callable:

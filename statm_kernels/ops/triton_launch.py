@@ -121,14 +121,13 @@ class Launch:
     ) -> None:
         self._kernel, self._programs, self._pointers, self._settings = kernel, programs, tuple(pointers), settings
         self._strides, self._scalars = tuple(strides), tuple(scalars)
-        self._alignment = math.gcd(
-            _VECTOR_BYTES // pointers[0].itemsize, settings.width, *(s for row in strides for s in row)
-        )
-        self._follows_tf32 = pointers[0] == torch.float32
+        widest = _VECTOR_BYTES // min(dtype.itemsize for dtype in pointers if dtype.is_floating_point)
+        self._alignment = math.gcd(widest, settings.width, *(stride for row in strides for stride in row))
+        self._follows_tf32 = pointers[0] == torch.float32 and hasattr(settings, "precision")
         self._ready: dict[tuple[int, bool], tuple] = {}
 
     def variant(self, tf32: bool = False, alignment: int = _VECTOR_BYTES) -> Variant:
-        settings = replace(self._settings, precision="tf32") if tf32 else self._settings
+        settings = replace(self._settings, precision="tf32") if tf32 and self._follows_tf32 else self._settings
         stride_counts, scalars = tuple(map(len, self._strides)), tuple(map(type, self._scalars))
         return Variant(self._kernel, self._pointers, stride_counts, scalars, settings, min(alignment, self._alignment))
 

@@ -10,17 +10,18 @@ from dataclasses import replace
 from itertools import product
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
+from statm_kernels.ops.fused_op import KERNEL_DTYPES
 from statm_kernels.ops.slot import arguments as slot_arguments
 from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.ops.time_space.triton_backend import Kernels
 from statm_kernels.ops.time_space.triton_settings import choose_tiling
+from statm_kernels.ops.triton_launch import padded
 from tests.kernels.cases import SPACE, TIME, Case
 
 EVERY_KEYWORD = Case(counts=(1, 1), heads=4, ages=("age_keys", "age_values"), masked=True, dropout_p=0.1)
@@ -41,10 +42,11 @@ def time_space_choices(temporal):
     for dtype, slots, width in product(
         (torch.float32, torch.bfloat16), range(1, MAX_SLOTS + 1), range(1, MAX_WIDTH + 1)
     ):
-        padded = [max(16, triton.next_power_of_2(size)) for size in (slots, width)]
         for backward in (False, True):
             tiling = choose_tiling(slots, width, dtype, temporal == "cs", backward)
-            largest[backward, dtype, tiling, *padded] = (slots, width)
+            # The backward kernel holds all slots, but of the columns only a chunk; the forward kernel the reverse.
+            held = (padded(slots), min(padded(width), tiling.chunk)) if backward else (padded(width),)
+            largest[backward, dtype, tiling, *held] = (slots, width)
     for (backward, dtype, *_), (slots, width) in largest.items():
         case = replace(EVERY_KEYWORD, slots=slots, width=width, dtype=dtype, temporal=temporal)
         yield case, launches(case)[backward].variant()
@@ -107,20 +109,30 @@ def block_choices():
         yield p, block.Rollout(p, (0, 0, p.dim), 1, 1, 3).launch.variant()
     for paired in (False, True):
         yield "wide", block.Norm(problem(5, 128, 256, fp32, fp32, dim=1024), 100, paired).backward.variant()
+    paper = problem(11, 128, 256, fp32, fp32)
+    for launch in (block.Norm(paper, 100, True).forward, block.Rollout(paper, (0, 0, 128), 1, 1, 3).launch):
+        yield "tf32", launch.variant(tf32=True)
     window = Kernels(Inputs(*[None] * 3, *[torch.empty(2, 24, 4, 32)] * 3, *[None] * 5), Options(window=6), True)
     yield from (("window", launch.variant()) for launch in (window.forward_launch, window.backward_launch))
 
 
 def slot_choices():
-    for dtype, slots, width in product((torch.float32, torch.float16, torch.bfloat16), (16, 32, 64), (16, 32, 64, 512)):
+    """Each distinct choice of tiles, at the largest sizes that get it."""
+    largest = {}
+    for dtype, slots, width, backward in product(KERNEL_DTYPES, (16, 32, 64), (16, 32, 64, 512), (False, True)):
+        largest[backward, dtype, slots, slot.choose_tiling(slots, width, dtype, backward)._replace(chunk=0)] = width
+    cases = [(backward, dtype, slots, width, True) for (backward, dtype, slots, _), width in largest.items()]
+    cases += [
+        (backward, dtype, 24, 128, False) for dtype in (torch.float32, torch.bfloat16) for backward in (False, True)
+    ]
+    for backward, dtype, slots, width, normed in cases:
         q, k, vector = (torch.empty(shape, dtype=dtype) for shape in ((2, slots, width), (2, 64, width), (width,)))
-        forms = [(None, vector, vector), (k, None, None)]
-        for form in forms if width == 64 else forms[:1]:
-            inputs = slot_arguments.Inputs(q, k, *form, q[..., 0] > 0)
-            kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
-            small = [kernels.mean_launch, kernels.sum_launch] if slots == 16 and dtype == torch.float32 else []
-            for launch in (kernels.forward_launch, kernels.backward_launch, *small):
-                yield (dtype, slots, width, form[0] is None), launch.variant()
+        inputs = slot_arguments.Inputs(q, k, *((None, vector, vector) if normed else (k, None, None)), q[..., 0] > 0)
+        kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
+        found = (
+            (kernels.backward_launch, kernels.sum_launch) if backward else (kernels.forward_launch, kernels.mean_launch)
+        )
+        yield from (((dtype, slots, width, normed), launch.variant()) for launch in found[: 1 + (slots == 64)])
 
 
 GROUPS = {

@@ -131,3 +131,32 @@ def test_bad_calls_are_named():
         block.rollout(torch.zeros(2, 1, 3, 16), 0)
     with pytest.raises(TypeError, match="memory must be a RingMemory or None, got Tensor"):
         block(torch.zeros(2, 3, 16), torch.zeros(2, 1, 3, 16))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@torch.no_grad()
+def test_a_broken_frame_spoils_only_the_frames_that_remember_it(backend, device, bad):
+    block, clip = small_block(2).to(device), torch.randn(1, 6, 2, 16, device=device)
+    clip[:, 2, 0] = bad
+    got = block.sequence(clip)
+    assert got.isfinite().flatten(2).all(2).tolist() == [[True, True, False, False, True, True]]
+    torch.testing.assert_close(got, run(block, clip)[0], equal_nan=True)
+
+
+@variants
+def test_an_adapter_on_the_projection_is_called(variant):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    block, clip = small_block(**variant), torch.randn(2, 4, 3, 16)
+    expected, layer = block.sequence(clip), block.attention.in_proj
+    layer.__class__ = Doubled
+    layer.weight.data /= 2
+    torch.testing.assert_close(run(block, clip)[0], expected)
+
+
+def test_rollout_is_the_same_with_and_without_grad_on_a_hooked_block():
+    block, clip = small_block(), torch.randn(2, 4, 3, 16)
+    block.register_forward_hook(lambda _, __, out: (out[0] + 1, out[1]))
+    torch.testing.assert_close(block.rollout(clip, 3), torch.no_grad()(block.rollout)(clip, 3))

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import compiled_autograd
 
 from statm_kernels import STATM, RingMemory, use_backend
 from statm_kernels.fusion import plan_for
@@ -75,6 +76,7 @@ def test_inference_at_the_papers_sizes(backend, device, settings, slots):
 
 
 @pytest.mark.parametrize(("sizes", "capacity", "masked"), [(ODD, 2, True), (SMALL, None, False), (SMALL, 1, False)])
+@pytest.mark.real_tiles
 def test_training(backend, device, sizes, capacity, masked):
     mask = torch.tensor([[1, 0, 1], [0, 0, 0]], device=device).bool() if masked else None
     clip = torch.randn(2, 4, 3, sizes["dim"], device=device)
@@ -101,6 +103,18 @@ def test_half_precision(dtype, mode):
         assert plan_for(block, clip, None) is not None
         assert_inference_matches(block, clip, 4 * torch.finfo(dtype).eps)
         assert_training_matches(block, clip, 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.gpu
+def test_with_tf32():
+    block, clip = scrambled("cuda", capacity=3), torch.randn(4, 5, 11, 128, device="cuda")
+    block.mlp[0].bias.data += 20 * (torch.arange(256, device="cuda") % 2 - 0.5)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_inference_matches(block, clip, 5e-3)
+        assert_training_matches(block, clip, 5e-3)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_weight_gradients_belong_to_their_own_backward_pass(backend, device):
@@ -172,6 +186,11 @@ def test_second_derivatives_are_refused_by_name():
     block, slots = STATM(**SMALL), torch.randn(2, 3, 16, requires_grad=True)
     with pytest.raises(NotImplementedError, match=r"second derivatives .* use_backend"):
         torch.autograd.grad(block(slots)[0].sin().sum(), slots, create_graph=True)
+    with pytest.raises(NotImplementedError, match="batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: block(x)[0], slots, vectorize=True)
+    out, _ = block(slots)
+    with pytest.raises(NotImplementedError, match="compiled autograd"), compiled_autograd._enable(lambda graph: graph):
+        out.sum().backward()
     with use_backend("reference"):
         out, _ = block(slots)
     assert torch.autograd.grad(out.sin().sum(), slots, create_graph=True)[0].requires_grad

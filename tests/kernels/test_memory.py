@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import STATM, RingMemory, TimeSpaceAttention
+from statm_kernels import STATM, FallbackWarning, RingMemory, TimeSpaceAttention
 from tests.kernels.cases import assert_agree
 from tests.kernels.oracle import attend
 
@@ -213,3 +213,37 @@ def test_a_whole_loop_compiles_from_no_memory(capacity):
 def test_bad_capacity(capacity):
     with pytest.raises(ValueError, match="capacity must be a positive integer"):
         RingMemory(capacity)
+
+
+@torch.no_grad()
+def test_an_unlimited_stream_grows_only_with_its_frames():
+    block, slots = small_block(None), torch.randn(2, 3, 16)
+    forked = cleared = block(slots)[1].stream()
+    for frame in range(30):
+        forked = block(slots, forked.stream())[1]
+        cleared = block(slots, cleared.reset(torch.tensor([frame % 3 == 0] * 2)))[1]
+    assert forked.count.tolist() == [31, 31]
+    assert forked.keys.shape[1] <= 62
+    assert cleared.keys.shape[1] <= 6
+
+
+def test_a_memory_in_training_can_be_saved():
+    block, slots = small_block(), torch.randn(2, 3, 16)
+    _, memory = block(slots)
+    assert torch.equal(block(slots, pickle.loads(pickle.dumps(memory)))[0], block(slots, memory)[0])
+
+
+@torch.no_grad()
+def test_an_exported_step_takes_its_own_output(tmp_path):
+    block, clip = small_block(), torch.randn(2, 6, 3, 16)
+    _, memory = block(clip[:, 0])
+    torch.export.save(torch.export.export(block, (clip[:, 1].clone(), memory)), tmp_path / "step.pt2")
+    step = torch.export.load(tmp_path / "step.pt2").module()
+    torch.testing.assert_close(run(step, clip[:, 1:], memory)[0], block.sequence(clip)[:, 1:])
+
+
+def test_steps_under_vmap():
+    block, clips = small_block(), torch.randn(4, 2, 5, 3, 16)
+    with pytest.warns(FallbackWarning, match="torch.func"):
+        mapped = torch.vmap(lambda clip: run(block, clip)[0])(clips)
+    torch.testing.assert_close(mapped, block.sequence(clips.flatten(0, 1)).view_as(clips))

@@ -165,3 +165,15 @@ def test_compiled_dropout_and_autocast(backend, device):
 def test_meta_tensors_give_the_shape():
     arguments = Case(masked=True).arguments("meta")
     assert time_space_attention(**arguments).shape == arguments["q"].shape
+
+
+def test_batched_gradients_come_from_the_reference(default_device):
+    arguments = SMALL.arguments(default_device)
+    q = arguments.pop("q")
+
+    def op(q):
+        return time_space_attention(q=q, **arguments)[0, 0]
+
+    with pytest.warns(FallbackWarning, match="batched gradients"):
+        batched = torch.autograd.functional.jacobian(op, q, vectorize=True)
+    torch.testing.assert_close(batched, torch.autograd.functional.jacobian(op, q))

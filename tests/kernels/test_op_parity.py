@@ -22,6 +22,8 @@ from tests.kernels.cases import (
     evaluate_exactly,
 )
 
+pytestmark = pytest.mark.real_tiles
+
 AGES = ("age_keys", "age_values")
 EVERYTHING = Case(counts=(3, 12), ages=AGES, masked=True, dropout_p=0.25, scale=0.3)
 both_temporals = pytest.mark.parametrize("temporal", ["cs", "as"])

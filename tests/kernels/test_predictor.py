@@ -81,3 +81,18 @@ def test_it_compiles_whole(predictor):
     clip = torch.randn(2, 4, 3, 16)
     compiled = torch.compile(predictor, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(feed(compiled, clip), predictor.block.sequence(clip))
+
+
+def test_a_checkpoint_around_a_whole_clip_works(predictor):
+    def whole(clip):
+        predictor.reset()
+        return feed(predictor, clip)
+
+    clip = torch.randn(2, 4, 3, 16, requires_grad=True)
+    got = gradients(checkpoint(whole, clip, use_reentrant=False), predictor, clip)
+    assert_agree(got, gradients(whole(clip), predictor, clip), 0)
+
+
+def test_data_parallel_is_refused(predictor):
+    with pytest.raises(RuntimeError, match="DataParallel"):
+        predictor._replicate_for_data_parallel()(torch.randn(2, 3, 16))

@@ -74,12 +74,13 @@ def test_hidden_slots_stay_as_they_are_and_take_nothing():
     assert torch.equal(updated[:, 1], slots[:, 1])
 
 
-def test_hooked_projections_are_called():
+@pytest.mark.parametrize("name", ["query", "key", "value", "feature_norm", "gru.from_input", "gru.from_state"])
+def test_hooked_parts_are_called(name):
     layer, slots, features = SlotAttention(8, 6), torch.randn(2, 4, 8), torch.randn(2, 9, 6)
-    hook = layer.key.register_forward_hook(lambda _, __, keys: 2 * keys)
+    hook = layer.get_submodule(name).register_forward_hook(lambda _, __, keys: 2 * keys)
     hooked = layer(slots, features)
     hook.remove()
-    layer.key.weight.data *= 2
+    layer.get_submodule(name).weight.data *= 2
     torch.testing.assert_close(hooked, layer(slots, features))
 
 

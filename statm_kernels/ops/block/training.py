@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from statm_kernels.ops.block.problem import Problem, Weights
 from statm_kernels.ops.block.tape import Notes, Tape, notes_for
 from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.fused_op import bare_apply
+from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
 from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.clip import by_slot
@@ -273,10 +274,11 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple:
-        if torch.is_grad_enabled():
+        # Compiled autograd passes a stand-in for the node, and has no place for the tape.
+        if beyond_kernels((d_out, *later)) or not isinstance(ctx, BackwardCFunction):
             raise NotImplementedError(
-                "the fused STATM block has no second derivatives (create_graph=True); "
-                'run its forward pass under use_backend("reference")'
+                "the fused STATM block has no second derivatives (create_graph=True), batched gradients or compiled "
+                'autograd; run its forward pass under use_backend("reference")'
             )
         training, attention, all_notes, join = ctx.context
         notes = notes_for(join, all_notes, training.start_notes)

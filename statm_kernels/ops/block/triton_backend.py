@@ -57,7 +57,7 @@ class NormSettings:
 
 def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
     wide = problem.weight_dtype == torch.float32
-    return RolloutTiling(64 if wide else 128, 32 if wide else 64, 8, 3, True, 4)
+    return RolloutTiling(64 if wide else 128, 16 if wide else 64, 8, 3, True, 4)
 
 
 def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:

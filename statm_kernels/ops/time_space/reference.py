@@ -23,8 +23,11 @@ def time_space_reference(inputs: Inputs, options: Options) -> list[Tensor]:
             visible = (written[:, :, None] & shown[:, None]).flatten(1)[:, None]
         branches.append(_attend(inputs.q_time, keys, values, visible, _TIME, inputs.seed, options))
     if inputs.q is not None and inputs.k is not None and inputs.v is not None:
-        keys, values = inputs.k[:, None], inputs.v[:, None]
-        branches.append(_attend(inputs.q, keys, values, shown[:, None], _SPACE, inputs.seed, options))
+        keys, values, visible = inputs.k[:, None], inputs.v[:, None], shown[:, None]
+        if options.window:
+            row = torch.arange(slots, device=shown.device)
+            visible = visible & (row <= row[:, None]) & (row > row[:, None] - options.window)
+        branches.append(_attend(inputs.q, keys, values, visible, _SPACE, inputs.seed, options))
     return branches if options.separate or len(branches) == 1 else [branches[0] + branches[1]]
 
 
@@ -44,15 +47,12 @@ def _read_ring(keys: Tensor, values: Tensor, inputs: Inputs) -> tuple[Tensor, Te
 def _attend(
     q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, branch: int, seed: Tensor | None, options: Options
 ) -> Tensor:
-    """q is [B, N, H, E]; keys and values [B, N or 1, M, H, E]; visible [B, 1, M]."""
+    """q is [B, N, H, E]; keys and values [B, N or 1, M, H, E]; visible [B, N or 1, M]."""
     # Selected, not multiplied by zero: hidden entries may hold NaN.
     keys, values = (torch.where(visible[..., None, None], x, 0) for x in (keys, values))
     logits = torch.einsum("bnhe,bnmhe->bnhm", q, keys) * options.scale_for(q.shape[-1])
     # With nothing visible the softmax stays finite, and averages zeros.
     hidden = ~visible & visible.any(-1, keepdim=True)
-    if options.window:
-        row = torch.arange(q.shape[1], device=q.device)
-        hidden = hidden | (row > row[:, None]) | (row <= row[:, None] - options.window)
     weights = logits.masked_fill(hidden[:, :, None], -torch.inf).softmax(-1)
     if seed is not None:
         columns = 2 * torch.arange(weights.shape[-1], device=q.device) + branch

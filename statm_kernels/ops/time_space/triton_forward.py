@@ -181,6 +181,10 @@ def _attend_shared(
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
         if s.dropout:
             weights *= kept_share(context, slot[:, None], key[None, :], in_time, s)
+        if s.windowed:  # a weight of zero would not keep NaN from the rows that cannot see it
+            broken = ~(tl.abs(v.to(tl.float32)) < float("inf"))
+            reached = dot(tl.where(logits == float("-inf"), 0.0, 1.0), broken.to(tl.float32), s) > 0
+            out, v = tl.where(reached, float("nan"), out), tl.where(broken, 0.0, v)
         out = out * decay + dot(weights, v, s)
         top = new_top
     return _normalise(out, top, total)
