@@ -73,11 +73,11 @@ def time_space(
 
 
 def rollout_candidates(dtype: torch.dtype, slots: int, qkv: int, hidden: int) -> list:
-    tiles = ((64, 32), (128, 64), (128, 128)) if dtype.itemsize == 2 else ((32, 16), (64, 32), (128, 64))
+    pipelines = [
+        (row_bytes // dtype.itemsize, stages) for row_bytes, stages in ((128, 4), (256, 2), (256, 3), (256, 4))
+    ]
     return [
-        block.RolloutTiling(*tile, warps, stages, first, 4 if warps == 16 else 6)
-        for tile, warps, stages, first in product(tiles, (8, 16), (2, 3, 4), (False, True))
-        if (first or warps == 8) and stages * tile[1] * dtype.itemsize <= 768
+        block.RolloutTiling(*pipeline, *rest) for pipeline in pipelines for rest in ((8, 4), (8, 8), (16, 4), (4, 8))
     ]
 
 

@@ -24,12 +24,10 @@ from statm_kernels.ops.triton_launch import Launch, padded
 
 
 class RolloutTiling(NamedTuple):
-    tile: int  # rows of a weight per matrix product
-    pair_tile: int  # the same in the loops that hold two weights at once
-    warps: int
+    inner: int  # columns of a weight per matrix product
     stages: int
-    weights_first: bool  # which side of a product the weight takes
-    depth: int
+    warps: int
+    depth: int  # frames that a thread has in flight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +38,8 @@ class RolloutSettings(Settings):
     hidden: int
     pre_norm: bool
     single_residual: bool
-    tile: int
-    pair_tile: int
+    inner: int
     stages: int
-    weights_first: bool
 
 
 @dataclass(frozen=True)
@@ -56,8 +52,7 @@ class NormSettings:
 
 
 def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
-    wide = problem.weight_dtype == torch.float32
-    return RolloutTiling(64 if wide else 128, 16 if wide else 64, 8, 3, True, 4)
+    return RolloutTiling(256 // problem.weight_dtype.itemsize, 3, 8, 6)
 
 
 def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:
@@ -84,16 +79,14 @@ class Rollout:
             hidden=p.hidden,
             pre_norm=p.pre_norm,
             single_residual=p.single_residual,
-            tile=min(tiling.tile, padded(p.heads * p.width)),
-            pair_tile=tiling.pair_tile,
+            inner=tiling.inner,
             stages=tiling.stages,
-            weights_first=tiling.weights_first,
         )
         pointers = [*[p.dtype] * 3, p.slot_dtype, p.out_dtype, torch.int64, torch.bool]
         pointers += [p.weight_dtype] * len(Weights._fields)
         scalars = [frames, steps, length, p.width**-0.5, p.eps]
         self.launch = Launch(rollout_kernel, p.batch, pointers, [clip_strides], scalars, settings)
-        self._scratch = Buffer((6, *p.frame), p.dtype).allocator(p.device)
+        self._scratch = Buffer((p.batch, p.slots, 6 * settings.qkv + 3 * p.dim + p.hidden), p.dtype).allocator(p.device)
 
     def __call__(self, clip: Tensor, ring: Tensors, slot_mask: Tensor | None, weights: Tensors, out: Tensor) -> None:
         keys, values, counts = ring

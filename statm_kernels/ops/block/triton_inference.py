@@ -1,7 +1,8 @@
 """The inference kernel. A program takes one sample through any number of steps.
 
-Projections and attention want different layouts, so they meet in `scratch`, [B, 6, N, H, E]: the spatial q, k and v,
-the temporal q, and the two attentions' outputs. It stays in cache, and only the program's own threads need a barrier.
+Each stage wants another layout, so they meet in `scratch`. It stays in cache, and only the program's own threads need
+a barrier. A sample's scratch holds six [N, H, E] frames (the spatial q, k and v, the temporal q, and the attentions'
+outputs), three [N, D] inputs of products, and the MLP's hidden units.
 """
 
 import triton
@@ -9,6 +10,9 @@ import triton.language as tl
 
 from statm_kernels.ops.time_space.triton_forward import attend_space_streamed, attend_streamed
 from statm_kernels.ops.triton_common import dense_view, dot, load_vector, standardise, store
+
+# What becomes of a product.
+_RETURN, _PROJECT, _RECTIFY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -28,7 +32,9 @@ def rollout_kernel(
     inside = (slot < s.slots) & (column < s.dim)
     frame_size: tl.constexpr = s.slots * s.qkv
     keys, values = keys + sample * length * frame_size, values + sample * length * frame_size
-    scratch += sample * 6 * frame_size
+    scratch += sample * (6 * frame_size + s.slots * (3 * s.dim + s.hidden))
+    inputs = scratch + 6 * frame_size
+    hidden, cells = inputs + 3 * s.slots * s.dim, inputs + slot * s.dim + column
     count = tl.maximum(tl.load(counts + sample), 0)
     x = tl.zeros((s.all_rows, s.dim_columns), tl.float32)
 
@@ -37,44 +43,38 @@ def rollout_kernel(
         if t < frames:
             frame = clip + sample * clip_strides[0] + t * clip_strides[1]
             x = tl.load(frame + slot * clip_strides[2] + column, inside, other=0.0).to(tl.float32)
-        position = (count + t) % length
-        targets = scratch, keys + position * frame_size, values + position * frame_size
-        predicts = t >= frames - 1  # earlier frames are only remembered
-        if s.pre_norm:  # blocks 0 to 2, 3, and 4 and 5 each have a norm of their own
-            for group in tl.range(tl.where(predicts, 0, 2), 3, disable_licm=True):
-                gain, shift = (
-                    _pick(group, space_gain, time_gain, memory_gain),
-                    _pick(group, space_shift, time_shift, memory_shift),
-                )
-                _project(
-                    _norm(x, gain, shift, eps, s),
-                    in_weight,
-                    in_bias,
-                    _pick(group, 0, 3, 4),
-                    _pick(group, 3, 4, 6),
-                    targets,
-                    s,
-                )
+        if s.pre_norm:
+            tl.store(cells, _norm(x, space_gain, space_shift, eps, s), inside)
+            tl.store(cells + s.slots * s.dim, _norm(x, time_gain, time_shift, eps, s), inside)
+            tl.store(cells + 2 * s.slots * s.dim, _norm(x, memory_gain, memory_shift, eps, s), inside)
         else:
-            _project(x, in_weight, in_bias, tl.where(predicts, 0, 4), 6, targets, s)
+            tl.store(cells, x, inside)
+        tl.debug_barrier()
+        newest = (count + t) % length * frame_size
+        predicts = t >= frames - 1  # earlier frames are only remembered
+        blocks = tl.where(predicts, 0, 4), 6, (scratch, keys + newest, values + newest)
+        _linear(inputs, s.dim, in_weight, in_bias, s.qkv, blocks, _PROJECT, s)
+        tl.debug_barrier()
         if predicts:
-            tl.debug_barrier()
             ring = tl.minimum(count + t + 1, length).to(tl.int32), 0, length
             _attend(scratch, keys, values, ring, slot_mask + sample * s.slots, scale, s)
             tl.debug_barrier()
-            space, time = _read_out(scratch, space_weight, time_weight, s)
-            space, time = space + load_vector(space_bias, column, s.dim), time + load_vector(time_bias, column, s.dim)
+            space = _linear(scratch + 4 * frame_size, s.qkv, space_weight, space_bias, s.dim, (0, 1), _RETURN, s)
+            time = _linear(scratch + 5 * frame_size, s.qkv, time_weight, time_bias, s.dim, (0, 1), _RETURN, s)
             if s.pre_norm:
                 x = x * (1 if s.single_residual else 2) + space + time
-                x += _mlp(_norm(x, mlp_gain, mlp_shift, eps, s), up_weight, up_bias, down_weight, down_bias, s)
+            elif s.single_residual:
+                x = _norm(x + space + time, space_gain, space_shift, eps, s)
             else:
-                if s.single_residual:
-                    x = _norm(x + space + time, space_gain, space_shift, eps, s)
-                else:
-                    x = _norm(x + space, space_gain, space_shift, eps, s) + _norm(
-                        x + time, time_gain, time_shift, eps, s
-                    )
-                x = _norm(x + _mlp(x, up_weight, up_bias, down_weight, down_bias, s), mlp_gain, mlp_shift, eps, s)
+                from_space = _norm(x + space, space_gain, space_shift, eps, s)
+                x = from_space + _norm(x + time, time_gain, time_shift, eps, s)
+            tl.store(cells, _norm(x, mlp_gain, mlp_shift, eps, s) if s.pre_norm else x, inside)
+            tl.debug_barrier()
+            _linear(inputs, s.dim, up_weight, up_bias, s.hidden, (0, 1, hidden), _RECTIFY, s)
+            tl.debug_barrier()
+            x += _linear(hidden, s.hidden, down_weight, down_bias, s.dim, (0, 1), _RETURN, s)
+            if not s.pre_norm:
+                x = _norm(x, mlp_gain, mlp_shift, eps, s)
             # Rounded before it is fed back, so that a rollout equals its steps.
             predicted = x.to(out.dtype.element_ty)
             tl.store(out + ((sample * steps + t - (frames - 1)) * s.slots + slot) * s.dim + column, predicted, inside)
@@ -84,53 +84,44 @@ def rollout_kernel(
 
 
 @triton.jit
-def _pick(index: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    return tl.where(index <= 0, first, tl.where(index == 1, second, third))
-
-
-@triton.jit
 def _norm(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, s.dim_columns)[None, :]
     return standardise(x, column, s.dim, eps)[0] * load_vector(gain, column, s.dim) + load_vector(shift, column, s.dim)
 
 
 @triton.jit
-def _times_weight(
-    x: tl.tensor,
-    weight: tl.tensor,
-    row: tl.tensor,
-    rows: tl.constexpr,
-    column: tl.tensor,
-    columns: tl.constexpr,
-    s: tl.constexpr,
-) -> tl.tensor:
-    """x times the transpose of a tile of a [rows, columns] weight."""
-    mask = (row[:, None] < rows) & (column[None, :] < columns)
-    tile = tl.load(weight + row[:, None] * columns + column[None, :], mask, other=0.0)
-    return tl.trans(dot(tile, tl.trans(x), s)) if s.weights_first else dot(x, tl.trans(tile), s)
+def _linear(
+    source: tl.tensor, size: tl.constexpr, weight: tl.tensor, bias: tl.tensor, rows: tl.constexpr, blocks: tl.tuple,
+    ending: tl.constexpr, s: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[N, size] at `source` times blocks of `rows` rows of a weight. `blocks` is the first, the end and the targets.
 
-
-@triton.jit
-def _project(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    targets: tl.tuple,
-    s: tl.constexpr,
-) -> None:
-    """Blocks `first` to `end` of the packed projection. Blocks 4 and 5 go straight into the ring."""
-    tiles: tl.constexpr = (s.qkv + s.tile - 1) // s.tile
-    slot, x = tl.arange(0, s.all_rows)[:, None], x.to(s.operand)
-    for index in tl.range(first * tiles, end * tiles, num_stages=s.stages):
-        block, row = index // tiles, index % tiles * s.tile + tl.arange(0, s.tile)
-        projected = _times_weight(
-            x, weight + block * (s.qkv * s.dim), row, s.qkv, tl.arange(0, s.dim_columns), s.dim, s
+    It is one flat loop, so that the pipeline of weights does not drain between tiles.
+    """
+    tiles: tl.constexpr = (rows + s.dim_columns - 1) // s.dim_columns
+    chunks: tl.constexpr = (size + s.inner - 1) // s.inner
+    slot = tl.arange(0, s.all_rows)[:, None]
+    total = tl.zeros((s.dim_columns, s.all_rows), tl.float32)
+    for index in tl.range(blocks[0] * tiles * chunks, blocks[1] * tiles * chunks, num_stages=s.stages):
+        block, chunk = index // (tiles * chunks), index % chunks
+        row = index // chunks % tiles * s.dim_columns + tl.arange(0, s.dim_columns)
+        column = chunk * s.inner + tl.arange(0, s.inner)[None, :]
+        # With norms first, blocks 0 to 2, block 3, and blocks 4 and 5 each have an input of their own.
+        skip = tl.minimum(tl.maximum(block - 2, 0), 2) * (s.slots * size) if s.pre_norm and ending == _PROJECT else 0
+        x = tl.load(source + skip + slot * size + column, (slot < s.slots) & (column < size), other=0.0)
+        tile = tl.load(
+            weight + (block * rows + row[:, None]) * size + column, (row[:, None] < rows) & (column < size), other=0.0
         )
-        projected += load_vector(bias + block * s.qkv, row[None, :], s.qkv)
-        target = _pick(block - 3, targets[0] + block * (s.slots * s.qkv), targets[1], targets[2])
-        tl.store(target + slot * s.qkv + row[None, :], projected, (slot < s.slots) & (row[None, :] < s.qkv))
+        start = load_vector(bias + block * rows, row[:, None], rows)
+        total = tl.where(chunk == 0, start, total) + dot(tile, tl.trans(x), s)
+        if ending != _RETURN and chunk == chunks - 1:
+            if ending == _PROJECT:  # blocks 4 and 5 go straight into the ring
+                ring = tl.where(block == 4, blocks[2][1], blocks[2][2])
+                target, result = tl.where(block < 4, blocks[2][0] + block * (s.slots * rows), ring), total
+            else:
+                target, result = blocks[2], tl.where(total < 0, 0.0, total)
+            tl.store(target + slot * rows + row[None, :], tl.trans(result), (slot < s.slots) & (row[None, :] < rows))
+    return tl.trans(total)
 
 
 @triton.jit
@@ -163,41 +154,3 @@ def _attend(
         inside = (slot < s.slots) & (column < s.width)
         store(dense_view(scratch + 4 * frame_size, 0, head, 1, s), 0, slot, column, inside, space)
         store(dense_view(scratch + 5 * frame_size, 0, head, 1, s), 0, slot, column, inside, time)
-
-
-@triton.jit
-def _read_out(scratch: tl.tensor, space_weight: tl.tensor, time_weight: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    slot, row = tl.arange(0, s.all_rows)[:, None], tl.arange(0, s.dim_columns)
-    space = tl.zeros((s.all_rows, s.dim_columns), tl.float32)
-    time = tl.zeros((s.all_rows, s.dim_columns), tl.float32)
-    for start in tl.range(0, s.qkv, s.pair_tile, num_stages=s.stages):
-        column = start + tl.arange(0, s.pair_tile)
-        attended = scratch + (4 * s.slots + slot) * s.qkv + column[None, :]
-        inside = (slot < s.slots) & (column[None, :] < s.qkv)
-        from_space, from_time = (
-            tl.load(attended, inside, other=0.0),
-            tl.load(attended + s.slots * s.qkv, inside, other=0.0),
-        )
-        space += _times_weight(from_space, space_weight, row, s.dim, column, s.qkv, s)
-        time += _times_weight(from_time, time_weight, row, s.dim, column, s.qkv, s)
-    return space, time
-
-
-@triton.jit
-def _mlp(
-    x: tl.tensor,
-    up_weight: tl.tensor,
-    up_bias: tl.tensor,
-    down_weight: tl.tensor,
-    down_bias: tl.tensor,
-    s: tl.constexpr,
-) -> tl.tensor:
-    column, x = tl.arange(0, s.dim_columns), x.to(s.operand)
-    out = tl.zeros((s.all_rows, s.dim_columns), tl.float32)
-    for start in tl.range(0, s.hidden, s.pair_tile, num_stages=s.stages):
-        unit = start + tl.arange(0, s.pair_tile)
-        hidden = _times_weight(x, up_weight, unit, s.hidden, column, s.dim, s) + load_vector(
-            up_bias, unit[None, :], s.hidden
-        )
-        out += _times_weight(tl.where(hidden < 0, 0.0, hidden), down_weight, column, s.dim, unit, s.hidden, s)
-    return out + load_vector(down_bias, column[None, :], s.dim)
