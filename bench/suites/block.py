@@ -27,12 +27,12 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         shapes = [(32, SMALL, half)]
     else:
         shapes = [(batch, SMALL, dtype) for batch, dtype in product((1, 32, 256), dict.fromkeys(("float32", half)))]
-        shapes += [(batch, LARGE, half) for batch in ((1, 32, 256) if device.type == "cuda" else (1, 32))]
+        shapes.append((32, LARGE, half))
     names = ("work", "frames", "batch", "slots", "qkv", "mlp", "dtype")
     return [
         dict(zip(names, (*work, batch, *widths, dtype), strict=True))
-        for batch, widths, dtype in shapes
         for work in WORKS
+        for batch, widths, dtype in shapes
     ]
 
 

@@ -6,12 +6,14 @@ a binary.
 """
 
 import math
+import os
 import re
 import subprocess
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import triton
@@ -25,6 +27,9 @@ INTERPRETED = triton.knobs.runtime.interpret
 # Three TF32 products make one of float32 accuracy. It is how torch's own fused attention multiplies float32.
 FULL_PRECISION = "tf32x3"
 OPERAND_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+# On Hopper and Blackwell, Triton miscompiles some kernels that have several warpgroup products, depending on their
+# shapes (triton-lang/triton issues 10486, 10821 and 11366). So every card gets Ampere's instruction.
+_WARP_LEVEL_PRODUCTS = {"DISABLE_MMA_V3": "1", "DISABLE_MMA_V5": "1"}
 _VECTOR_BYTES = 16
 _POINTERS = {
     torch.float32: "*fp32",
@@ -84,16 +89,27 @@ class Variant:
             attrs={path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()},
         )
         # Loops that gain from pipelining ask for it themselves.
-        return triton.compile(source, target=target, options={"num_warps": self.settings.warps, "num_stages": 1})
+        options = {
+            "num_warps": self.settings.warps,
+            "num_stages": 1,
+            "enable_fp_fusion": getattr(self.settings, "fuses", True),
+        }
+        with patch.dict(os.environ, _WARP_LEVEL_PRODUCTS):
+            return triton.compile(source, target=target, options=options)
 
     def resources(self, target: GPUTarget) -> dict[str, int]:
-        """Bytes of shared memory, and registers used and spilled. It needs no card."""
+        """Bytes of shared memory, registers used and spilled, and warpgroup products. It needs no card."""
         binary = self.compile(target)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.metadata_group[f"{binary.name}.cubin"]]
         registers, stack = map(
             int, re.findall(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))[0]
         )
-        return {"shared": binary.metadata.shared, "registers": registers, "spilled": stack // 4}
+        return {
+            "shared": binary.metadata.shared,
+            "registers": registers,
+            "spilled": stack // 4,
+            "warpgroup": binary.asm["ptx"].count("wgmma"),
+        }
 
 
 # One binary per card and variant, for the life of the process: captured CUDA graphs point into them.

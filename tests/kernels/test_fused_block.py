@@ -97,7 +97,7 @@ def test_larger_clips(device, batch, frames, slots):
 @pytest.mark.parametrize("mode", ["weights", "autocast", "autocast, half slots"])
 def test_half_precision(dtype, mode):
     block, clip = scrambled("cuda", capacity=3), torch.randn(40, 5, 11, 128, device="cuda")
-    block.mlp[0].bias.data += 8 * (torch.arange(256, device="cuda") % 2 - 0.5)
+    block.mlp[0].bias.data += 20 * (torch.arange(256, device="cuda") % 2 - 0.5)
     block, clip = block.to(dtype) if mode == "weights" else block, clip if mode == "autocast" else clip.to(dtype)
     with torch.autocast("cuda", dtype, enabled=mode != "weights"):
         assert plan_for(block, clip, None) is not None

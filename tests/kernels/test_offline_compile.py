@@ -21,4 +21,5 @@ def test_every_launch_fits_the_card(capability, group, pytestconfig):
     )
     binaries = [json.loads(line) for line in printed.splitlines()]
     assert binaries
+    assert not any(b["warpgroup"] for b in binaries)
     assert [b for b in binaries if b["shared"] > SHARED_BYTES[capability] or b["spilled"] > SPILLED_REGISTERS] == []

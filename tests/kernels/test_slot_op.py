@@ -59,10 +59,11 @@ cases = st.builds(
 )
 
 
-def assert_matches_float64(arguments, tolerance=None):
-    got = evaluate(arguments, slot_attention)
+def assert_matches_float64(arguments):
+    got, expected = evaluate(arguments, slot_attention), evaluate_exactly(arguments, slot_attention)
     assert {x.dtype for x in got.values()} == {arguments["q"].dtype}
-    assert_agree(got, evaluate_exactly(arguments, slot_attention), tolerance or TOLERANCE[arguments["q"].dtype])
+    assert_agree(got, expected, TOLERANCE[arguments["q"].dtype])
+    return got, expected
 
 
 def test_random_calls(backend, device):
@@ -103,10 +104,19 @@ def test_sizes(backend, device, slots, positions, width, form):
 )
 def test_a_card_full_of_programs(dtype, batch, slots, positions, width):
     arguments = SlotCase(batch, slots, positions, width, dtype, "normed").arguments("cuda")
-    assert_matches_float64(arguments)
-    first = evaluate(arguments, slot_attention)
+    first, expected = assert_matches_float64(arguments)
+    # Over many positions each one's gradient is far below 1, so judge it against its own size too.
+    assert (first["k"] - expected["k"]).norm() <= 2 * TOLERANCE[dtype] * expected["k"].norm()
     for _ in range(5):
         assert_agree(evaluate(arguments, slot_attention), first, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("slots", [7, 24, 40])
+@pytest.mark.parametrize("width", [32, 192])
+def test_each_choice_of_tiles_in_half_precision(dtype, slots, width):
+    assert_matches_float64(SlotCase(3, slots, 700, width, dtype, "normed").arguments("cuda"))
 
 
 @pytest.mark.parametrize("empty", [{"batch": 0}, {"slots": 0}, {"positions": 0}], ids=str)

@@ -16,11 +16,20 @@ from statm_kernels.ops.fused_op import bare_apply
 Multiply = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
+def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """In one launch. The tensors share a dtype."""
+    if tensors[0].dtype == dtype:
+        return tensors
+    cast = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    torch._foreach_copy_(cast, tensors)
+    return cast
+
+
 class Notes:
     """What the steps of one backward pass have noted."""
 
-    def __init__(self, multiply: Multiply, most_rows: int) -> None:
-        self._multiply, self._most_rows = multiply, most_rows
+    def __init__(self, multiply: Multiply, most_rows: int, dtype: torch.dtype) -> None:
+        self._multiply, self._most_rows, self.dtype = multiply, most_rows, dtype
         self._pending: list[Sequence[Tensor]] = []
         self._totals: list[Tensor] = []
 
@@ -78,7 +87,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple:
         notes = ctx.notes.pop(torch._C._current_graph_task_id(), None)
-        return (None,) * len(ctx.needs_input_grad) if notes is None else (None, *notes.totals())
+        return (None,) * len(ctx.needs_input_grad) if notes is None else (None, *cast_all(notes.totals(), notes.dtype))
 
 
 _join = bare_apply(_Join)

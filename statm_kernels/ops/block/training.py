@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from statm_kernels.ops.block.problem import Problem, Weights
-from statm_kernels.ops.block.tape import Notes, Tape, notes_for
+from statm_kernels.ops.block.tape import Notes, Tape, cast_all, notes_for
 from statm_kernels.ops.buffers import Buffer
 from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
 from statm_kernels.ops.layout_cache import Tensors
@@ -65,8 +65,7 @@ class Training:
         """The results, and what `backward` needs."""
         linear, dtype = self.kernels.linear, self.problem.dtype
         if dtype != w.in_weight.dtype:
-            narrow = [torch.empty_like(getattr(w, name), dtype=dtype) for name in _MULTIPLIED]
-            torch._foreach_copy_(narrow, [getattr(w, name) for name in _MULTIPLIED])
+            narrow = cast_all([getattr(w, name) for name in _MULTIPLIED], dtype)
             w = w._replace(**dict(zip(_MULTIPLIED, narrow, strict=True)))
         x = slots.contiguous().view(-1, self.problem.dim)
         narrow_x = x.to(dtype)
@@ -157,7 +156,7 @@ class Training:
         return d_x.view(-1, self.problem.slots, self.problem.dim), None, *d_ring
 
     def start_notes(self) -> Notes:
-        return Notes(self._weight_grads, _MOST_NOTED_ROWS[self.problem.device.type])
+        return Notes(self._weight_grads, _MOST_NOTED_ROWS[self.problem.device.type], self.problem.weight_dtype)
 
     def _weight_grads(self, factors: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `Weights`."""

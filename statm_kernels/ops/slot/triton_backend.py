@@ -45,6 +45,7 @@ class Settings:
     stages: int
     chunk: int
     chunks: int
+    fuses: bool  # multiplications with additions
 
 
 def choose_tiling(slots: int, width: int, dtype: torch.dtype, backward: bool) -> Tiling:
@@ -55,9 +56,11 @@ def choose_tiling(slots: int, width: int, dtype: torch.dtype, backward: bool) ->
     )
     if load <= 2:
         return Tiling(64, 4, 1, chunk)
-    if load <= 8 and slots <= 32:
+    if load <= (4 if dtype == torch.float32 else 8) and slots <= 32:
         return Tiling(16, 4, 1, chunk)
-    return Tiling(16, 8, 1, min(chunk, 32) if slots > 32 and dtype == torch.float32 and backward else chunk)
+    return Tiling(
+        16, 8, 1, min(chunk, 32) if dtype == torch.float32 and backward and (slots > 32 or width > 64) else chunk
+    )
 
 
 def _settings(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
@@ -78,6 +81,7 @@ def _settings(inputs: Inputs, options: Options, training: bool, backward: bool) 
         columns=padded(width),
         block=min(32, 2048 // padded(width)),
         norm_programs=2 * cdiv(width, 16) * normed,
+        fuses=backward,  # fused in some lanes only, they would round equal slots differently
         chunks=cdiv(width, tiling.chunk),
         **tiling._asdict(),
     )

@@ -122,13 +122,16 @@ def _shared_backward(
 ) -> None:
     """One chunk of columns of the three gradients, for all slots. Wide heads would not fit in registers whole."""
     query, key_source, value_source, d_out_view = operands
-    block: tl.constexpr = s.keys if in_time else s.all_rows
+    one_tile: tl.constexpr = not in_time and s.all_rows <= 32
+    block: tl.constexpr = s.all_rows if one_tile else s.keys
     aged_keys: tl.constexpr = in_time and s.aged_keys
     slot, column = tl.arange(0, s.all_rows), chunk * s.chunk + tl.arange(0, s.chunk)[None, :]
     inside = (slot[:, None] < s.slots) & (column < s.width)
     if in_time:
         log_total = tl.load(forward[1] + row_number(context, slot, s), slot < s.slots, other=0.0)[:, None]
         mean_d_weight = _row_sums_of_products(d_out_view, forward[0], slot[:, None], s)
+    elif not one_tile:
+        log_total, mean_d_weight = _row_statistics(context, operands, ring, slot, s)
     d_q = tl.zeros((s.all_rows, s.chunk), tl.float32)
     for start in range(0, ring[2] * s.slots, block):
         key = start + tl.arange(0, block)
@@ -139,10 +142,10 @@ def _shared_backward(
         logits = shared_logits(context, query, slot, key_source, ring, keys, aged_keys, s)
         share = kept_share(context, slot[:, None], key[None, :], in_time, s) if s.dropout else 1.0
         d_weights = row_products(d_out_view, slot, value_source, ring, keys, in_time and s.aged_values, s) * share
-        if in_time:
+        if not one_tile:
             weights = tl.exp2(_at_most_zero(logits - log_total))
             d_logits = weights * (d_weights - mean_d_weight) * context[3]
-        else:  # one tile holds every key, so nothing had to be kept
+        else:
             weights = tl.exp2(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), LOWEST))
             weights *= 1 / tl.maximum(tl.sum(weights, 1, keep_dims=True), 1.0)
             d_logits = weights * (d_weights - tl.sum(weights * d_weights, 1, keep_dims=True)) * context[3]
@@ -151,6 +154,28 @@ def _shared_backward(
         store(grads[1], frame, key_slot, column, exists, dot(tl.trans(d_logits), q, s))
         d_q += dot(d_logits, k, s)
     store(grads[0], 0, slot[:, None], column, inside, d_q)
+
+
+@triton.jit
+def _row_statistics(
+    context: tl.tuple, operands: tl.tuple, ring: tl.tuple, slot: tl.tensor, s: tl.constexpr
+) -> tl.tuple:
+    """For space with more keys than one tile: each row's log-sum-exp, and its mean gradient of the weights."""
+    query, key_source, value_source, d_out_view = operands
+    top = tl.full((s.all_rows, 1), LOWEST, tl.float32)
+    total, mean = tl.zeros((s.all_rows, 1), tl.float32), tl.zeros((s.all_rows, 1), tl.float32)
+    for start in range(0, s.slots, s.keys):
+        key = start + tl.arange(0, s.keys)
+        keys = shared_keys(context, ring, key, s)
+        logits = shared_logits(context, query, slot, key_source, ring, keys, False, s)
+        share = kept_share(context, slot[:, None], key[None, :], False, s) if s.dropout else 1.0
+        d_weights = row_products(d_out_view, slot, value_source, ring, keys, False, s) * share
+        new_top = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
+        weights, decay = tl.exp2(logits - new_top), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+        top, mean = new_top, mean * decay + tl.sum(weights * d_weights, 1, keep_dims=True)
+    total = tl.maximum(total, 1.0)
+    return top + tl.log2(total), mean / total
 
 
 @triton.jit

@@ -57,15 +57,19 @@ def choose_tiling(slots: int, width: int, dtype: torch.dtype, streams: bool, bac
     """`streams` says that the call has corresponding-slot attention."""
     # Rows that one warp covers with a 16-byte load from each thread.
     rows_per_warp = 512 / (padded(width) * dtype.itemsize)
-    chunk = 32 if slots > 32 or (slots > 16 and dtype == torch.float32) else 64
     if backward:
-        warps = 8 if slots > 32 else 4 if width > 64 or (width > 32 and dtype == torch.float32) else 2
+        # A float32 product needs each operand twice over, so large ones take fewer columns at a time to avoid spills.
+        wide = dtype == torch.float32
+        crowded = width > 64 or (slots > 16 and not streams)
+        chunk = (16 if wide else 32) if slots > 32 else 32 if wide and crowded else 64
+        warps = 8 if slots > 32 and not wide else 4 if slots > 32 or width > 64 or (width > 32 and wide) else 2
         return Tiling(max(1, int(warps * rows_per_warp) // (4 if rows_per_warp > 2 else 2)), 4, warps, chunk=chunk)
     if not streams:
         return Tiling(16, 1, 8 if width > 128 else 2 if rows_per_warp > 2 else 4, chunk=32 if width > 64 else 64)
-    if slots > 32 or (slots > 16 and dtype != torch.float32):
+    if slots > 32:
         return Tiling(8, 4, 8 if width > 128 else 4, chunk=32 if width > 64 else 64)
-    return Tiling(max(1, int(rows_per_warp) // 8), 4 if rows_per_warp > 4 or width > 128 else 8, 1, stream_space=True)
+    rows = max(1, int(rows_per_warp) // (4 if slots > 16 else 8))
+    return Tiling(rows, 6 if 2 < rows_per_warp / rows <= 4 else 4, 1, stream_space=True)
 
 
 def settings_for(inputs: Inputs, options: Options, training: bool, backward: bool) -> Settings:
@@ -73,6 +77,8 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
     dtype, time, space = inputs.query.dtype, inputs.q_time is not None, inputs.q is not None
     all_slots = time and options.temporal == "as"
     tiling = choose_tiling(slots, width, dtype, time and not all_slots, backward)
+    if inputs.age_keys is not None or inputs.age_values is not None:  # the tables double the loads in flight
+        tiling = tiling._replace(depth=min(tiling.depth, 4))
     columns, all_rows = padded(width), padded(slots)
     chunk = min(columns, tiling.chunk)
     splits = max(1, 32 * tiling.warps * 16 // (tiling.rows * columns * dtype.itemsize))
