@@ -87,7 +87,8 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& output) {
   if (elements != output.shape[0] * output.stride[0]) return;  // absent, or a view into something larger
   const std::uintptr_t bytes = elements * (output.dtype == Dtype::Float32 ? 4 : 2);
   const auto start = reinterpret_cast<std::uintptr_t>(output.data), first = (start + kPage - 1) & -kPage;
-  if (bytes >= 2 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+  // Beyond some size, finding that many free huge pages can stall for longer than they save.
+  if (bytes >= 2 * kPage && bytes <= 128 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
 #endif
 }
 

@@ -66,7 +66,7 @@ class TimeSpaceWorker {
 
   const TimeSpace& a_;
   const Index pitch_;
-  SharedAttention<T> shared_;
+  SharedAttention<T, kWidth> shared_;
   OwnPastAttention<T, kWidth> own_past_;
   float *time_, *one_head_;
 };
@@ -76,6 +76,7 @@ template <class T, class Run>
 void with_width([[maybe_unused]] Index width, Run run) {
   if constexpr (kLanes > 4) {
     if (width == 32) return run(static_cast<TimeSpaceWorker<T, 32>*>(nullptr));
+    if (width == 48) return run(static_cast<TimeSpaceWorker<T, 48>*>(nullptr));
     if (width == 64) return run(static_cast<TimeSpaceWorker<T, 64>*>(nullptr));
   }
   run(static_cast<TimeSpaceWorker<T, 0>*>(nullptr));
