@@ -27,7 +27,7 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         shapes = [(32, SMALL, half)]
     else:
         shapes = [(batch, SMALL, dtype) for batch, dtype in product((1, 32, 256), dict.fromkeys(("float32", half)))]
-        shapes.append((32, LARGE, half))
+        shapes += [(32, LARGE, half)] * (device.type == "cuda")
     names = ("work", "frames", "batch", "slots", "qkv", "mlp", "dtype")
     return [
         dict(zip(names, (*work, batch, *widths, dtype), strict=True))
@@ -44,7 +44,7 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     clip = torch.randn(case["batch"], given, case["slots"], 128, dtype=dtype, device=device)
     attentions: dict[str, Any] = {rival.__name__: rival for rival in rivals.EAGER}
     if compiled:  # of the compiled forms, the one that the op's own benchmark finds fastest there
-        fused_space = device.type == "cpu" or (case["slots"] > 16 and case["batch"] > 1)
+        fused_space = device.type == "cuda" and case["slots"] > 16 and case["batch"] > 1
         attentions["compiled"] = rivals.mixed if fused_space else rivals.broadcast
     if work in ("step", "rollout"):
         calls = {
@@ -76,7 +76,7 @@ def _steps(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, 
     slots = history[-1]
     for frame in (slots, *history[:-1]):  # the timed step replaces the first of these
         block(frame, stream)
-    ring = torch.stack([rivals.heads_first(x) for x in (stream.keys, stream.values)])
+    ring = [rivals.heads_first(x) for x in (stream.keys, stream.values)]
     position = torch.zeros(1, dtype=torch.int64, device=clip.device)
     calls: dict[str, Call] = {"ours": lambda: block(slots, stream)[0]}
     for name, attention in attentions.items():
@@ -85,13 +85,14 @@ def _steps(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, 
 
 
 def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, Call]:
-    ring = clip.new_empty(2, len(clip), block.heads, clip.shape[2], CAPACITY, block.attention.head_dim)
+    ring = [clip.new_empty(len(clip), block.heads, clip.shape[2], CAPACITY, block.attention.head_dim) for _ in "kv"]
     positions = [torch.tensor([t], device=clip.device) for t in range(CAPACITY)]
 
     def cached(step: Callable, attention: Any) -> Tensor:
         layer, split = block.attention.in_proj, 4 * block.attention.qkv_dim
         seen = torch.nn.functional.linear(clip[:, :-1], layer.weight[split:], layer.bias[split:])
-        ring[:, :, :, :, : OBSERVED - 1] = seen.unflatten(-1, (2, block.heads, -1)).permute(3, 0, 4, 2, 1, 5)
+        for half, entries in zip(ring, seen.unflatten(-1, (2, block.heads, -1)).permute(3, 0, 4, 2, 1, 5), strict=True):
+            half[:, :, :, : OBSERVED - 1] = entries
         future = [clip[:, -1].contiguous()]
         for t in range(OBSERVED - 1, OBSERVED - 1 + STEPS):
             future.append(step(block, attention, future[-1], ring, positions[t % CAPACITY], min(t + 1, CAPACITY)))

@@ -22,8 +22,10 @@ def _finish(block: STATM, slots: Tensor, time: Tensor, space: Tensor) -> Tensor:
     return block.mlp_norm(mixed + block.mlp(mixed))
 
 
-def ring_step(block: STATM, attention: Attention, slots: Tensor, ring: Tensor, position: Tensor, filled: int) -> Tensor:
-    """For inference: `ring` is [2, B, H, N, L, E], and is written in place."""
+def ring_step(
+    block: STATM, attention: Attention, slots: Tensor, ring: list[Tensor], position: Tensor, filled: int
+) -> Tensor:
+    """For inference: `ring` holds keys and values, [B, H, N, L, E], and is written in place."""
     q, k, v, q_time, k_time, v_time = _project(block, slots)
     keys, values = ring
     keys.index_copy_(3, position, k_time.unsqueeze(3))
