@@ -5,9 +5,9 @@ from typing import Any
 from torch.nn.modules import module as every_module
 
 
-def is_stock(layer: Any, kind: type) -> bool:
+def is_stock(layer: Any, kind: Any) -> bool:
     """False for an adapter, a parametrization, or a pruned or hooked layer: these have to be called."""
-    if type(layer) is not kind or "forward" in layer.__dict__:
+    if "forward" in layer.__dict__ or kind is not type(layer):
         return False
     return not (
         layer._forward_hooks

@@ -92,6 +92,7 @@ class Variant:
         options = {
             "num_warps": self.settings.warps,
             "num_stages": 1,
+            "maxnreg": getattr(self.settings, "registers", None),
             "enable_fp_fusion": getattr(self.settings, "fuses", True),
         }
         with patch.dict(os.environ, _WARP_LEVEL_PRODUCTS):

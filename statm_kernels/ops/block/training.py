@@ -274,7 +274,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple:
         # Compiled autograd passes a stand-in for the node, and has no place for the tape.
-        if beyond_kernels((d_out, *later)) or not isinstance(ctx, BackwardCFunction):
+        if beyond_kernels((d_out, *later)) or not issubclass(type(ctx), BackwardCFunction):
             raise NotImplementedError(
                 "the fused STATM block has no second derivatives (create_graph=True), batched gradients or compiled "
                 'autograd; run its forward pass under use_backend("reference")'

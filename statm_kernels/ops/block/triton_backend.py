@@ -40,6 +40,7 @@ class RolloutSettings(Settings):
     single_residual: bool
     inner: int
     stages: int
+    registers: int = 255  # left to itself, the assembler sometimes spills to get down to 128
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class NormSettings:
 
 
 def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
-    return RolloutTiling(256 // problem.weight_dtype.itemsize, 3, 8, 6)
+    return RolloutTiling(128 // problem.weight_dtype.itemsize, 4, 8, 6)
 
 
 def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:

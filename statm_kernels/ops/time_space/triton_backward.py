@@ -133,7 +133,7 @@ def _shared_backward(
     elif not one_tile:
         log_total, mean_d_weight = _row_statistics(context, operands, ring, slot, s)
     d_q = tl.zeros((s.all_rows, s.chunk), tl.float32)
-    for start in range(0, ring[2] * s.slots, block):
+    for start in tl.range(0, ring[2] * s.slots, block, disable_licm=not one_tile):  # hoisted addresses would spill
         key = start + tl.arange(0, block)
         keys = shared_keys(context, ring, key, s)
         frame, key_slot = keys[0][:, None], keys[1][:, None]

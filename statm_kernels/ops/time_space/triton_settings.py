@@ -60,8 +60,10 @@ def choose_tiling(slots: int, width: int, dtype: torch.dtype, streams: bool, bac
     if backward:
         # A float32 product needs each operand twice over, so large ones take fewer columns at a time to avoid spills.
         wide = dtype == torch.float32
-        crowded = width > 64 or (slots > 16 and not streams)
-        chunk = (16 if wide else 32) if slots > 32 else 32 if wide and crowded else 64
+        crowded = width > 64 or slots > 32 or (slots > 16 and not streams)
+        chunk = 32 if slots > 32 else 64
+        if wide and crowded:
+            chunk = 16 if slots > 16 else 32
         warps = 8 if slots > 32 and not wide else 4 if slots > 32 or width > 64 or (width > 32 and wide) else 2
         return Tiling(max(1, int(warps * rows_per_warp) // (4 if rows_per_warp > 2 else 2)), 4, warps, chunk=chunk)
     if not streams:
@@ -108,7 +110,7 @@ def settings_for(inputs: Inputs, options: Options, training: bool, backward: boo
         splits=splits,
         columns=columns,
         chunk=chunk,
-        keys=16 if columns > 64 or (backward and dtype == torch.float32) or (slots <= 16 and not all_slots) else 32,
+        keys=16 if columns > 64 or backward or (slots <= 16 and not all_slots) else 32,
         all_rows=all_rows,
         row_blocks=row_blocks,
         time_parts=(chunks if all_slots else row_blocks) if time else 0,
