@@ -59,5 +59,5 @@ def is_transformed() -> bool:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    enabled = device_type in ("cpu", "cuda", "mps", "xpu") and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
