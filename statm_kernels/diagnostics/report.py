@@ -39,16 +39,18 @@ class Report:
     tolerance: float
     passed: bool
     speeds: list[Speed]
+    compiled_rivals: bool
 
     def lines(self) -> list[str]:
         parity = f"outputs {self.output_error:.1e}, gradients {self.gradient_error:.1e} from float64"
+        rivals = "rival" if self.compiled_rivals else "eager rival"
         return [
             f"backend: {self.backend} on {self.environment['device']}",
             f"shape:   {self.shape}",
             f"parity:  {'ok' if self.passed else 'FAILED'}; {parity} (limit {self.tolerance:.1e})",
             *(
                 f"speed:   {speed.speedup:.1f}x {speed.work} "
-                f"({speed.microseconds:,.0f} us; best rival: {speed.rival}, {speed.rival_microseconds:,.0f} us)"
+                f"({speed.microseconds:,.0f} us; best {rivals}: {speed.rival}, {speed.rival_microseconds:,.0f} us)"
                 for speed in self.speeds
             ),
         ]
@@ -90,6 +92,7 @@ def check(
         tolerance=tolerance,
         passed=bool((errors <= tolerance).all()),
         speeds=[_speed(replace(workload, backward=backward), device, compiled) for backward in (False, True)],
+        compiled_rivals=compiled,
     )
 
 
