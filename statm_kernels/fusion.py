@@ -15,7 +15,7 @@ from statm_kernels.ops.block.problem import Problem, Weights
 from statm_kernels.ops.block.training import Training
 from statm_kernels.ops.buffers import Buffer
 from statm_kernels.ops.checks import expect_mask
-from statm_kernels.ops.fused_op import KERNEL_DTYPES
+from statm_kernels.ops.fused_op import KERNEL_DTYPES, any_needs_grad
 from statm_kernels.ops.layout_cache import LayoutCache, Tensors, autocast_dtype
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.stock import is_stock
@@ -118,8 +118,7 @@ def _plan(tensors: Any, options: tuple) -> "FusedBlock | None":
         dtype,
         out_dtype,
     )
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return FusedBlock(problem, backend_name, slots, needs_grad)
+    return FusedBlock(problem, backend_name, slots, any_needs_grad(tensors))
 
 
 def _fits_one_kernel(p: Problem, backend_name: str) -> bool:

@@ -83,7 +83,7 @@ class FusedOp(ABC):
         backend_name = self._choose(inputs, options, backend.requested)
         if backend_name == "reference":
             return lambda given: self._run_reference(given, options)
-        plan = _Plan(self, inputs, options, backend_name, _needs_grad(inputs))
+        plan = _Plan(self, inputs, options, backend_name, any_needs_grad(inputs))
         if plan.training:
             return lambda given: _apply_eager(plan, *given)
         return lambda given: plan.forward(given)[0]
@@ -141,7 +141,9 @@ class FusedOp(ABC):
         backend_name = self._choose(inputs, options, wanted)
         if backend_name == "reference":
             return self._run_reference(inputs, options)
-        results = getattr(torch.ops.statm, f"{self.name}_forward")(*inputs, *options, backend_name, _needs_grad(inputs))
+        results = getattr(torch.ops.statm, f"{self.name}_forward")(
+            *inputs, *options, backend_name, any_needs_grad(inputs)
+        )
         return results[: len(self.outputs(inputs, options))]
 
     def _plan(self, inputs: Any, options: Any, backend_name: str, training: bool) -> "_Plan":
@@ -286,7 +288,7 @@ def _first(inputs: Tensors) -> Tensor:
     return next(x for x in inputs if x is not None)
 
 
-def _needs_grad(inputs: Tensors) -> bool:
+def any_needs_grad(inputs: Tensors) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 

@@ -9,7 +9,7 @@ import torch
 from statm_kernels import FallbackWarning, time_space_attention, use_backend
 from tests.kernels.cases import SPACE, TIME, Case, assert_agree, evaluate, evaluate_exactly
 
-FRAME, RING = (2, 7, 2, 32), (2, 5, 7, 2, 32)
+FRAME = (2, 7, 2, 32)
 
 
 @pytest.mark.parametrize(

@@ -153,13 +153,10 @@ class Norm:
         settings = NormSettings(p.dim, columns, max(1, 1024 // columns), paired)
         x, tiles = p.slot_dtype if paired else p.out_dtype, cdiv(rows, settings.rows)
         branch = [p.dtype, *[p.weight_dtype] * 3]
-        self.forward_launch = Launch(
-            norm_forward_kernel, tiles, [x, *branch * 2, p.out_dtype], [], [rows, p.eps], settings
-        )
+        self.forward = Launch(norm_forward_kernel, tiles, [x, *branch * 2, p.out_dtype], [], [rows, p.eps], settings)
         self.parts = min(tiles, 1024)
         pointers = [x, *branch[:3] * 2, p.out_dtype, x, p.dtype, p.dtype, torch.float32]
-        self.backward_launch = Launch(norm_backward_kernel, self.parts, pointers, [], [rows, p.eps], settings)
-        self.forward, self.backward = self.forward_launch, self.backward_launch
+        self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], [rows, p.eps], settings)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
