@@ -1,4 +1,4 @@
-// Checks the arguments of slot attention.
+// Checks the arguments of slot attention and its GRU.
 #include <algorithm>
 
 #include "arguments.h"
@@ -40,11 +40,33 @@ void slot(const py::tuple& tensors, float scale, float weight_epsilon, float tot
   (kBackward ? active_kernels().slot_backward : active_kernels().slot_forward)(a);
 }
 
+template <bool kBackward>
+void gru(const py::tuple& tensors, int threads) {
+  Arguments in(tensors, true);
+  Gru g{};
+  g.state = in.floats("state", {Arguments::kAny, Arguments::kAny});
+  g.rows = g.state.shape[0], g.dim = g.state.shape[1], g.threads = std::max(threads, 1);
+  const Arguments::Shape state = {g.rows, g.dim}, gates = {g.rows, 3 * g.dim};
+  g.given = in.floats("given", gates);
+  g.held = in.floats("held", gates);
+  g.candidate_bias = in.floats("candidate_bias", {g.dim});
+  g.out = in.dense("out", state);
+  if (kBackward) {
+    g.d_state = in.dense("d_state", state);
+    g.d_given = in.dense("d_given", gates);
+    g.d_held = in.dense("d_held", gates);
+  }
+  py::gil_scoped_release release;
+  (kBackward ? active_kernels().gru_backward : active_kernels().gru_forward)(g);
+}
+
 }  // namespace
 
 void bind_slot(py::module_& module) {
   module.def("slot_forward", &slot<false>);
   module.def("slot_backward", &slot<true>);
+  module.def("gru_forward", &gru<false>);
+  module.def("gru_backward", &gru<true>);
 }
 
 }  // namespace statm

@@ -80,6 +80,14 @@ struct Slots {
   Tensor d_q, d_k, d_v, d_norm_weight, d_norm_bias;
 };
 
+struct Gru {
+  Index rows, dim;
+  int threads;
+  Tensor state, given, held, candidate_bias;
+  Tensor out;  // in the backward pass, its incoming gradient
+  Tensor d_state, d_given, d_held;
+};
+
 struct Kernels {
   const char* name;
   void (*time_space_forward)(const TimeSpace&, const TimeSpaceOutputs&);
@@ -92,6 +100,8 @@ struct Kernels {
   void (*rollout)(const Rollout&);
   void (*slot_forward)(const Slots&);
   void (*slot_backward)(const Slots&);
+  void (*gru_forward)(const Gru&);
+  void (*gru_backward)(const Gru&);
 };
 
 const Kernels& active_kernels();

@@ -4,17 +4,23 @@ Shapes: B batch, N slots, D slot width, P positions, C feature width.
 """
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from statm_kernels import backend
 from statm_kernels.initializers import dense, layer_norm
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
+from statm_kernels.ops.slot_round.op import OP as ROUND
 from statm_kernels.stock import is_stock
+
+# From slots, and whether masks are wanted, to the updated slots and then the masks.
+_Round = Callable[[Tensor, bool], Sequence[Tensor]]
 
 
 class _GRU(nn.Module):
@@ -30,7 +36,7 @@ class _GRU(nn.Module):
 
     def forward(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
         """`projection` is the weight of a linear layer that `inputs` have yet to pass through."""
-        if not (is_stock(self.from_input, nn.Linear) and is_stock(self.from_state, nn.Linear)):
+        if not self.is_stock():
             return self._by_calls(inputs if projection is None else functional.linear(inputs, projection), state)
         weight, inputs = self.from_input.weight, inputs.flatten(0, 1)
         if projection is not None and _merges(len(inputs), projection, weight):
@@ -41,6 +47,9 @@ class _GRU(nn.Module):
         return torch.gru_cell(
             inputs, state.flatten(0, 1), weight, self.from_state.weight, self.from_input.bias, state_bias
         ).view(state.shape)
+
+    def is_stock(self) -> bool:
+        return is_stock(self.from_input, nn.Linear) and is_stock(self.from_state, nn.Linear)
 
     def _by_calls(self, inputs: Tensor, state: Tensor) -> Tensor:
         given, held = self.from_input(inputs).chunk(3, -1), self.from_state(state).chunk(3, -1)
@@ -161,14 +170,37 @@ class SlotAttention(nn.Module):
         """
         expect_shape("slots", slots, "BND", (None, None, self.dim))
         expect_shape("features", features, "BPC", (len(slots), None, self.input_dim))
-        norm, query, key, value = self.feature_norm, self.query, self.key, self.value
-        options: dict[str, Any] = {
-            "scale": self.scale,
-            "epsilon": self.epsilon,
-            "epsilon_on": self.epsilon_on,
-            "slot_mask": slot_mask,
-        }
-        folds = self._is_stock() and self.input_dim <= MAX_WIDTH
+        attend = self._fused_round(slots, features, slot_mask) or self._composed_round(slots, features, slot_mask)
+        given, mlp = slots, self.mlp
+        for iteration in range(self.iterations):
+            last = iteration == self.iterations - 1
+            slots, *masks = attend(slots, return_masks and last)
+            if mlp is not None and (self.mlp_on_last or not last):
+                slots = slots + mlp(slots)
+        if slot_mask is not None:
+            slots = torch.where(slot_mask[:, :, None], slots, given)
+        return (slots, masks[0]) if return_masks else slots
+
+    def _fused_round(self, slots: Tensor, features: Tensor, slot_mask: Tensor | None) -> _Round | None:
+        """In float32 on a CPU. On a GPU, torch's own GRU is fused."""
+        if torch.compiler.is_compiling() or not slots.is_cpu or backend.requested not in ("auto", "cpp"):
+            return None
+        if slots.dtype != torch.float32 or autocast_dtype("cpu") or not slots.numel() or not self._folds():
+            return None
+        norm, feature_norm, gru = self.slot_norm, self.feature_norm, self.gru
+        if not (is_stock(norm, nn.LayerNorm) and norm.bias is not None and is_stock(gru, _GRU) and gru.is_stock()):
+            return None
+        weights = (
+            *(norm.weight, norm.bias, feature_norm.weight, feature_norm.bias),
+            *(self.query.weight, self.key.weight, self.value.weight),
+            *(gru.from_input.weight, gru.from_input.bias, gru.from_state.weight, gru.candidate_bias),
+        )
+        options = self.scale, self.epsilon, self.epsilon_on, feature_norm.eps
+        return lambda slots, masks: ROUND((slots, features, slot_mask, *weights), (*options, masks, norm.eps))
+
+    def _composed_round(self, slots: Tensor, features: Tensor, slot_mask: Tensor | None) -> _Round:
+        norm, query, key, value, folds = self.feature_norm, self.query, self.key, self.value, self._folds()
+        options: dict[str, Any] = {"scale": self.scale, "epsilon": self.epsilon, "epsilon_on": self.epsilon_on}
         if folds:
             if features.dtype == torch.float32:  # narrowed once, and not in every round
                 features = features.to(autocast_dtype(features.device.type) or torch.float32)
@@ -177,30 +209,24 @@ class SlotAttention(nn.Module):
             features = norm(features)
             options |= {"k": key(features), "v": value(features)}
         merges = folds and _merges(slots.shape[0] * slots.shape[1], query.weight, key.weight.t())
-        given = slots
-        for iteration in range(self.iterations):
-            last, normed = iteration == self.iterations - 1, self.slot_norm(slots)
-            queries = (
-                normed @ (query.weight.t() @ key.weight)
-                if merges
-                else query(normed) @ key.weight
-                if folds
-                else query(normed)
-            )
-            found = slot_attention(queries, return_masks=return_masks and last, **options)
-            means, masks = found if return_masks and last else (found, None)
-            slots = self.gru(means, slots, value.weight if folds else None)
-            if self.mlp is not None and (self.mlp_on_last or not last):
-                slots = slots + self.mlp(slots)
-        if slot_mask is not None:
-            slots = torch.where(slot_mask[:, :, None], slots, given)
-        return (slots, masks) if return_masks else slots
 
-    def _is_stock(self) -> bool:
+        def attend(slots: Tensor, return_masks: bool) -> Sequence[Tensor]:
+            normed = self.slot_norm(slots)
+            if merges:
+                queries = normed @ (query.weight.t() @ key.weight)
+            else:
+                queries = query(normed) @ key.weight if folds else query(normed)
+            found = slot_attention(queries, slot_mask=slot_mask, return_masks=return_masks, **options)
+            means, *masks = found if return_masks else [found]
+            return self.gru(means, slots, value.weight if folds else None), *masks
+
+        return attend
+
+    def _folds(self) -> bool:
         """Folding reads the weights of these layers and does not call them, so they must be stock ones."""
         norm, projections = self.feature_norm, (self.query, self.key, self.value)
         plain = all(is_stock(layer, nn.Linear) and layer.bias is None for layer in projections)
-        return plain and is_stock(norm, nn.LayerNorm) and norm.bias is not None
+        return plain and is_stock(norm, nn.LayerNorm) and norm.bias is not None and self.input_dim <= MAX_WIDTH
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}, epsilon_on={self.epsilon_on!r}"

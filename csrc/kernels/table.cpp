@@ -1,4 +1,5 @@
 // The one source file of the kernels. CMake compiles it for each instruction set, which STATM_ISA names.
+#include "gru.h"
 #include "matmul.h"
 #include "residual_norm.h"
 #include "rollout.h"
@@ -13,7 +14,7 @@ namespace statm::STATM_ISA {
 
 const Kernels kernels = {
     STATM_NAME(STATM_ISA), time_space_forward, time_space_backward, step_forward, step_backward, matmul,
-    norm_forward, norm_backward, rollout, slot_forward, slot_backward,
+    norm_forward, norm_backward, rollout, slot_forward, slot_backward, gru<false>, gru<true>,
 };
 
 }  // namespace statm::STATM_ISA

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 from statm_kernels import time_space_attention
 from tests.kernels import test_fused_block as blocks
+from tests.kernels import test_slot_attention_layer as layers
 from tests.kernels import test_slot_op as slots
 from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
 from tests.kernels.test_op_parity import cases
@@ -36,6 +37,10 @@ def test_random_calls_on_each_instruction_set(instruction_set, case):
 def test_slot_attention_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     slots.assert_matches_float64(case.arguments("cpu"))
+
+
+def test_the_slot_attention_layer_on_each_instruction_set(instruction_set):
+    layers.test_the_fused_round_matches_float64(30, 21, 7, 70)
 
 
 @pytest.mark.parametrize("sizes", [blocks.ODD, {"dim": 70, "heads": 2, "qkv_dim": 64, "mlp_dim": 210}])

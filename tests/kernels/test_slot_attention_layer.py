@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from statm_kernels import SlotAttention, use_backend
+from statm_kernels import FallbackWarning, SlotAttention, use_backend
 from statm_models import load_weights
 from tests.kernels.cases import assert_agree
 from tests.kernels.test_memory import gradients
@@ -62,6 +62,34 @@ def test_an_ordinary_layer_can_be_taken_over(input_dim, bias, mlp_on_last, batch
         for layer in (ours, theirs)
     )
     assert_agree(got, expected, 2e-5)
+
+
+@pytest.mark.parametrize(("batch", "dim", "input_dim", "qkv_dim"), [(1, 128, 64, 128), (30, 21, 7, 70)])
+def test_the_fused_round_matches_float64(batch, dim, input_dim, qkv_dim):
+    layer = SlotAttention(dim, input_dim, 2, qkv_dim, epsilon_on="weights", epsilon=0.01)
+    for parameter in layer.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    slots, features = torch.randn(1, 5, dim).expand(batch, -1, -1), torch.randn(batch, 3, 40, input_dim)[:, 1]
+    shown, results = torch.rand(batch, 5) < 0.8, []
+    for dtype, name in ((torch.float32, "cpp"), (torch.float64, "reference")):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in (slots, features)]
+        with use_backend(name):
+            updated, masks = layer.to(dtype)(*inputs, return_masks=True, slot_mask=shown)
+        results.append(gradients(torch.cat([updated, masks], 2).float(), layer, *inputs))
+    assert_agree(*results, 2e-5)
+
+
+def test_the_fused_round_has_second_derivatives_through_its_reference():
+    layer, slots, features = SlotAttention(8, 6), torch.randn(2, 4, 8, requires_grad=True), torch.randn(2, 9, 6)
+
+    def second():
+        (first,) = torch.autograd.grad(layer(slots, features).square().sum(), slots, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), layer.key.weight)
+
+    with pytest.warns(FallbackWarning, match="second derivatives"):
+        got = second()
+    with use_backend("reference"):
+        torch.testing.assert_close(got, second())
 
 
 def test_hidden_slots_stay_as_they_are_and_take_nothing():

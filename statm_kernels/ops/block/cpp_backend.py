@@ -5,7 +5,10 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.block.problem import Problem
+from statm_kernels.ops.cpp_products import input_grad, linear, weight_grad
 from statm_kernels.ops.layout_cache import Tensors
+
+__all__ = ["Norm", "Rollout", "Step", "input_grad", "linear", "weight_grad"]
 
 
 class Rollout:
@@ -46,30 +49,3 @@ class Norm:
 
     def backward(self, tensors: Tensors) -> None:
         _cpu.norm_backward(tensors, self._eps, torch.get_num_threads())
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    return _matmul(x, weight, bias, x.new_empty(x.shape[0], weight.shape[0]), b_transposed=True, relu=relu)
-
-
-def input_grad(d_out: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    out = d_out.new_empty(d_out.shape[0], weight.shape[1]) if onto is None else onto
-    return _matmul(d_out, weight, None, out, adds=onto is not None)
-
-
-def weight_grad(d_out: Tensor, x: Tensor) -> Tensor:
-    return _matmul(d_out, x, None, x.new_empty(d_out.shape[1], x.shape[1]), a_transposed=True)
-
-
-def _matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    a_transposed: bool = False,
-    b_transposed: bool = False,
-    adds: bool = False,
-    relu: bool = False,
-) -> Tensor:
-    _cpu.matmul((a, b, bias, out), a_transposed, b_transposed, adds, relu, torch.get_num_threads())
-    return out
