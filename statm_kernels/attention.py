@@ -28,12 +28,17 @@ class _Clip(NamedTuple):
 def over_clip(step: Callable[..., tuple], clip: Tensor, dim: int, slot_mask: Tensor | None, **keywords: Any) -> Tensor:
     """Run `step`, a layer built on `TimeSpaceAttention`, on all frames of `clip` at once."""
     expect_clip(clip, dim)
-    frames = clip.shape[1]
     if slot_mask is not None:
         expect_mask("slot_mask", slot_mask, "BN", clip[:, 0])
-        slot_mask = slot_mask.repeat(frames, 1)
-    out, _ = step(clip.transpose(0, 1).flatten(0, 1), _Clip(frames), slot_mask=slot_mask, **keywords)
-    return out.unflatten(0, (frames, len(clip))).transpose(0, 1).contiguous()
+    memory = _Clip(clip.shape[1])
+    return frame_by_frame(lambda slots, mask: step(slots, memory, slot_mask=mask, **keywords)[0], clip, slot_mask)
+
+
+def frame_by_frame(run: Callable[[Tensor, Tensor | None], Tensor], clip: Tensor, slot_mask: Tensor | None) -> Tensor:
+    """Call `run` with the clip as one batch, [T * B, N, D], and the mask to match."""
+    batch, frames = clip.shape[:2]
+    out = run(clip.transpose(0, 1).flatten(0, 1), None if slot_mask is None else slot_mask.repeat(frames, 1))
+    return out.unflatten(0, (frames, batch)).transpose(0, 1).contiguous()
 
 
 def expect_clip(clip: Tensor, dim: int) -> None:

@@ -2,14 +2,14 @@
 
 import importlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from statm_kernels import backend
-from statm_kernels.attention import TimeSpaceAttention
+from statm_kernels.attention import TimeSpaceAttention, frame_by_frame
 from statm_kernels.memory import RingMemory, given_or_new
 from statm_kernels.ops.block.problem import Problem, Weights
 from statm_kernels.ops.block.training import Training
@@ -68,57 +68,47 @@ def stock_weights(block: Any) -> tuple[list[Tensor | None], tuple] | None:
 
 def _plan(tensors: Any, options: tuple) -> "FusedBlock | None":
     (slots, slot_mask, *weights), (heads, pre_norm, single_residual, eps) = tensors, options
-    present = 18 if pre_norm else 14 if single_residual else 16
-    if [x is not None for x in weights] != [index < present for index in range(len(weights))]:
+    if not _are_regular(weights, 18 if pre_norm else 14 if single_residual else 16, slots.device):
         return None
-    w, device, narrow = Weights(*weights), slots.device, autocast_dtype(slots.device.type)
-    (hidden, dim), qkv, weight_dtype = w.up_weight.shape, w.space_weight.shape[1], w.in_weight.dtype
-    shapes = [
-        (6 * qkv, dim),
-        (6 * qkv,),
-        *[(dim, qkv), (dim,)] * 2,
-        (hidden, dim),
-        (hidden,),
-        (dim, hidden),
-        *[(dim,)] * 9,
-    ]
-    for x, shape in zip(weights[:present], shapes, strict=False):
-        if (x.shape, x.dtype, x.device) != (shape, weight_dtype, device) or not x.is_contiguous():
-            return None
-    dtypes = {slots.dtype, weight_dtype, narrow or weight_dtype}
-    if not dtypes <= set(KERNEL_DTYPES if device.type == "cuda" else [torch.float32]) or (
-        len(dtypes) > 1 and not narrow
-    ):
+    w, narrow = Weights(*weights), autocast_dtype(slots.device.type)
+    (hidden, dim), width = w.up_weight.shape, w.space_weight.shape[1] // heads
+    if not (_takes_dtypes(slots, w.in_weight.dtype, narrow, pre_norm) and _takes_shape(slots, dim, width)):
         return None
-    if slots.ndim not in (3, 4) or slots.shape[-1] != dim or slots.stride(-1) != 1 or not slots.numel():
-        return None
-    if (
-        slots.shape[-2] > MAX_SLOTS
-        or qkv // heads > MAX_WIDTH
-        or dim > 1024
-        or (narrow and pre_norm and slots.dtype != torch.float32)
-    ):
-        return None
-    backend_name = backend.choose(backend.requested, device)
+    backend_name = backend.choose(backend.requested, slots.device)
     if backend_name == "reference":
         return None
     if slot_mask is not None:
         expect_mask("slot_mask", slot_mask, "BN", slots if slots.ndim == 3 else slots[:, 0])
-    sizes = (len(slots), slots.shape[-2], dim, heads, qkv // heads, hidden)
-    dtype, out_dtype = narrow or slots.dtype, torch.float32 if narrow else slots.dtype
-    problem = Problem(
-        *sizes,
-        pre_norm,
-        single_residual,
-        eps,
-        slot_mask is not None,
-        device,
-        slots.dtype,
-        weight_dtype,
-        dtype,
-        out_dtype,
-    )
+    sizes = len(slots), slots.shape[-2], dim, heads, width, hidden
+    dtypes = slots.dtype, w.in_weight.dtype, narrow or slots.dtype, torch.float32 if narrow else slots.dtype
+    problem = Problem(*sizes, pre_norm, single_residual, eps, slot_mask is not None, slots.device, *dtypes)
     return FusedBlock(problem, backend_name, slots, any_needs_grad(tensors))
+
+
+def _are_regular(weights: list, count: int, device: torch.device) -> bool:
+    """Whether there are just the first `count` weights, with the usual shapes, and stored alike."""
+    if [x is not None for x in weights] != [index < count for index in range(len(weights))]:
+        return False
+    w = Weights(*weights)
+    (hidden, dim), qkv = w.up_weight.shape, w.space_weight.shape[1]
+    matrices = (6 * qkv, dim), (dim, qkv), (dim, qkv), (hidden, dim), (dim, hidden)
+    shapes = [shape for matrix in matrices for shape in (matrix, matrix[:1])] + [(dim,)] * 8
+    return all(
+        (x.shape, x.dtype, x.device) == (shape, w.in_weight.dtype, device) and x.is_contiguous()
+        for x, shape in zip(weights[:count], shapes, strict=False)
+    )
+
+
+def _takes_dtypes(slots: Tensor, weights: torch.dtype, narrow: torch.dtype | None, pre_norm: bool) -> bool:
+    if not {slots.dtype, weights, narrow or weights} <= set(KERNEL_DTYPES if slots.is_cuda else [torch.float32]):
+        return False
+    return (slots.dtype == torch.float32 or not pre_norm) if narrow else slots.dtype == weights
+
+
+def _takes_shape(slots: Tensor, dim: int, width: int) -> bool:
+    if slots.ndim not in (3, 4) or slots.shape[-1] != dim or slots.stride(-1) != 1 or not slots.numel():
+        return False
+    return slots.shape[-2] <= MAX_SLOTS and width <= MAX_WIDTH and dim <= 1024
 
 
 def _fits_one_kernel(p: Problem, backend_name: str) -> bool:
@@ -181,11 +171,8 @@ class FusedBlock:
     def sequence(self, clip: Tensor, capacity: int | None, slot_mask: Tensor | None, weights: Tensors) -> Tensor | None:
         if self._training is None or self._frames > MAX_SLOTS:
             return None
-        slot_mask = None if slot_mask is None else slot_mask.repeat(self._frames, 1)
-        out = self._training.clip(
-            clip.transpose(0, 1).flatten(0, 1), min(self._frames, capacity or self._frames), slot_mask, weights
-        )
-        return out.unflatten(0, (self._frames, -1)).transpose(0, 1).contiguous()
+        window = min(self._frames, capacity or self._frames)
+        return frame_by_frame(partial(self._training.clip, window, weights), clip, slot_mask)
 
     def rollout(
         self, clip: Tensor, steps: int, capacity: int | None, slot_mask: Tensor | None, weights: Tensors

@@ -15,7 +15,8 @@ def expect_shape(name: str, x: Tensor, axes: str, sizes: Sequence[int | None]) -
 
 def expect_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+        listed = f"{choices[0]} to {choices[-1]}" if isinstance(choices, range) else ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}")
 
 
 def expect_positive(**sizes: int) -> None:

@@ -56,7 +56,7 @@ class Training:
         out, *new_ring = _apply(self, attention, tape.notes, weights, tape.token, slots, slot_mask, *ring)
         return out, new_ring, tape
 
-    def clip(self, slots: Tensor, window: int, slot_mask: Tensor | None, weights: Tensors) -> Tensor:
+    def clip(self, window: int, weights: Tensors, slots: Tensor, slot_mask: Tensor | None) -> Tensor:
         """`slots` is [T * B, N, D], frame by frame."""
         tape = Tape(self, weights[:_WEIGHTS])
         return _apply(self, self._clip_attention(window), tape.notes, weights, tape.token, slots, slot_mask)[0]

@@ -19,6 +19,7 @@ from statm_kernels.ops.block.triton_training import (
 from statm_kernels.ops.buffers import Buffer
 from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
+from statm_kernels.ops.time_space.op import kept_by_triton
 from statm_kernels.ops.time_space.triton_settings import Settings, settings_for
 from statm_kernels.ops.triton_launch import Launch, padded
 
@@ -110,7 +111,7 @@ class Step:
         pointers = [p.dtype, *ring, torch.bool, *ring, p.dtype, p.dtype, torch.float32]
         programs, scalars = p.batch * p.heads * settings.row_blocks, [p.batch, old_length, length, p.width**-0.5]
         self.forward_launch = Launch(step_forward_kernel, programs, pointers, self._strides, scalars, settings)
-        self._kept = Buffer((p.batch * p.slots * p.heads * (p.width + 1),), torch.float32).allocator(p.device)
+        self._kept = kept_by_triton(*p.frame).allocator(p.device)
         self.backward_launch = cache(self._backward_launch)
 
     def _backward_launch(self, later_stride: int | None) -> Launch:

@@ -35,8 +35,11 @@ class TimeSpaceOp(FusedOp):
         # With the temporal output and its log-sum-exp at hand, the GPU's backward pass reads the ring only once.
         if backend_name != "triton" or inputs.q_time is None:
             return []
-        batch, slots, heads, width = inputs.q_time.shape
-        return [Buffer((batch * slots * heads * (width + 1),), torch.float32)]
+        return [kept_by_triton(*inputs.q_time.shape)]
+
+
+def kept_by_triton(batch: int, slots: int, heads: int, width: int) -> Buffer:
+    return Buffer((batch * slots * heads * (width + 1),), torch.float32)
 
 
 OP = TimeSpaceOp()
