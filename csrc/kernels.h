@@ -88,6 +88,19 @@ struct Gru {
   Tensor d_state, d_given, d_held;
 };
 
+// The tensors are those of `statm_kernels.ops.ragged`.
+struct Ragged {
+  Index groups, heads, width, most_keys;
+  Dtype dtype;
+  float scale;
+  int threads;
+  Dropout dropout;
+  const Index *q_offsets, *k_offsets;
+  Tensor q, k, v;
+  Tensor out;  // in the backward pass, its incoming gradient
+  Tensor d_q, d_k, d_v;
+};
+
 struct Kernels {
   const char* name;
   void (*time_space_forward)(const TimeSpace&, const TimeSpaceOutputs&);
@@ -102,6 +115,8 @@ struct Kernels {
   void (*slot_backward)(const Slots&);
   void (*gru_forward)(const Gru&);
   void (*gru_backward)(const Gru&);
+  void (*ragged_forward)(const Ragged&);
+  void (*ragged_backward)(const Ragged&);
 };
 
 const Kernels& active_kernels();

@@ -8,6 +8,7 @@ from statm_kernels.backend import FallbackWarning, use_backend
 from statm_kernels.block import STATM
 from statm_kernels.corrector import SlotAttention
 from statm_kernels.memory import RingMemory
+from statm_kernels.ops.ragged import ragged_attention
 from statm_kernels.ops.slot import slot_attention
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.predictor import StatefulPredictor
@@ -19,6 +20,7 @@ __all__ = [
     "SlotAttention",
     "StatefulPredictor",
     "TimeSpaceAttention",
+    "ragged_attention",
     "slot_attention",
     "time_space_attention",
     "use_backend",

@@ -25,7 +25,8 @@ def test_rivals_compute_the_op(rival, separate):
 
 
 @pytest.mark.parametrize(
-    ("suite", "case"), [(name, case) for name in ("block", "slot_attention") for case in SUITES[name].cases(CPU, "toy")]
+    ("suite", "case"),
+    [(name, case) for name in ("block", "slot_attention", "ragged") for case in SUITES[name].cases(CPU, "toy")],
 )
 def test_layer_rivals_compute_what_the_layers_do(suite, case, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.arange(x.numel()).view(x.shape).sin())  # equal cotangents

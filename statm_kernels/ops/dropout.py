@@ -24,9 +24,10 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 15
 
 
-def dropout(weights: Tensor, p: float, seed: Tensor, columns: Tensor) -> Tensor:
-    """Drop entries of `weights`. Rows are numbered in row-major order, and the last axis by `columns`."""
-    rows = torch.arange(weights.shape[:-1].numel(), device=weights.device).view(*weights.shape[:-1], 1)
+def dropout(weights: Tensor, p: float, seed: Tensor, columns: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Drop entries of `weights`. The last axis is numbered by `columns`, and rows by default in row-major order."""
+    if rows is None:
+        rows = torch.arange(weights.shape[:-1].numel(), device=weights.device).view(*weights.shape[:-1], 1)
     bits = _mix(_mix(_mix(rows ^ seed[0]) + seed[1]) ^ _mix(columns))
     threshold, gain = threshold_and_gain(p)
     return torch.where(bits >> 8 >= threshold, weights * gain, 0)

@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.fused_op import KERNEL_DTYPES
+from statm_kernels.ops.ragged import arguments as ragged_arguments
+from statm_kernels.ops.ragged import triton_backend as ragged
 from statm_kernels.ops.slot import arguments as slot_arguments
 from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space.arguments import Inputs, Options
@@ -135,7 +137,17 @@ def slot_choices():
         yield from (((dtype, slots, width, normed), launch.variant()) for launch in found[: 1 + (slots == 64)])
 
 
+def ragged_choices():
+    for dtype, width in ((torch.float32, 242), (torch.bfloat16, 242), (torch.float16, 1940)):
+        x, offsets = torch.empty(2, 8, width, dtype=dtype), torch.empty(2, dtype=torch.int64)
+        inputs = ragged_arguments.Inputs(x, x, x, offsets, offsets, offsets)
+        kernels = ragged.Kernels(inputs, ragged_arguments.Options(dropout_p=0.1), True)
+        for launch in (kernels.forward_launch, kernels.query_grad_launch, kernels.key_grad_launch):
+            yield (dtype, width), launch.variant()
+
+
 GROUPS = {
+    "ragged attention": ragged_choices,
     "block": block_choices,
     "slot attention": slot_choices,
     "corresponding slots": lambda: time_space_choices("cs"),

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 from statm_kernels import time_space_attention
 from tests.kernels import test_fused_block as blocks
+from tests.kernels import test_ragged_op as ragged
 from tests.kernels import test_slot_attention_layer as layers
 from tests.kernels import test_slot_op as slots
 from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
@@ -37,6 +38,13 @@ def test_random_calls_on_each_instruction_set(instruction_set, case):
 def test_slot_attention_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     slots.assert_matches_float64(case.arguments("cpu"))
+
+
+@settings(max_examples=40)
+@given(case=ragged.cases)
+def test_ragged_attention_on_each_instruction_set(instruction_set, case):
+    torch.manual_seed(0)
+    ragged.assert_matches_float64(case, "cpu")
 
 
 def test_the_slot_attention_layer_on_each_instruction_set(instruction_set):

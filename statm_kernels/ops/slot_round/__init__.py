@@ -1,1 +1,1 @@
-"""A whole round of the `SlotAttention` layer as one op, for CPUs, where its small steps would cost more than attention."""
+"""A whole round of the `SlotAttention` layer as one op, for CPUs, where its small steps outweigh attention."""

@@ -1,0 +1,48 @@
+"""The arguments of `ragged_attention`, as the backends receive them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from statm_kernels.ops.checks import expect_probability, expect_shape
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_offsets: Tensor
+    k_offsets: Tensor
+    seed: Tensor | None
+
+
+class Options(NamedTuple):
+    scale: float | None = None
+    dropout_p: float = 0.0
+
+    def scale_for(self, width: int) -> float:
+        return width**-0.5 if self.scale is None else float(self.scale)
+
+
+def check(inputs: Inputs, options: Options) -> None:
+    for name, x in zip(inputs._fields[:5], inputs, strict=False):
+        if x is None:
+            raise TypeError(f"{name} must be a tensor, got None")
+        if name.endswith("offsets") and x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
+        if not name.endswith("offsets") and not x.is_floating_point():
+            raise TypeError(f"{name} must be floating-point, got {x.dtype}")
+    if isinstance(options.scale, Tensor):
+        raise TypeError("scale must be a number, not a tensor; to learn it, multiply the queries by it")
+    expect_probability("dropout_p", options.dropout_p)
+    q, k, v, q_offsets, k_offsets, seed = inputs
+    expect_shape("q", q, "RHE", [None] * 3)
+    expect_shape("k", k, "RHE", (None, *q.shape[1:]))
+    expect_shape("v", v, "RHE", k.shape)
+    expect_shape("q_offsets", q_offsets, "G", [None])
+    expect_shape("k_offsets", k_offsets, "G", q_offsets.shape)
+    if q.shape[2] == 0 or q_offsets.shape[0] == 0:
+        raise ValueError("the width E must be at least 1, and offsets have one entry more than there are groups")
+    if options.dropout_p and (seed is None or seed.shape != (2,) or seed.dtype != torch.int64):
+        raise ValueError("dropout needs a seed of two int64 words")
