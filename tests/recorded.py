@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from statm_models.weights.flax_layout import flax_layout
+from statm_models.weights.flax_layout import canonical_path, flax_layout
 
 DATA = Path(__file__).parent / "data"
 
@@ -43,7 +43,8 @@ class Case:
         layout, names = flax_layout(module), self.under("grad/params/")
         assert names
         for name in names:
-            self.assert_matches(f"grad/params/{name}", layout[name].view(layout[name].tensor.grad), tolerance)
+            place = layout[canonical_path(name)]
+            self.assert_matches(f"grad/params/{name}", place.view(place.tensor.grad), tolerance)
 
 
 def case_names(folder):
@@ -52,12 +53,15 @@ def case_names(folder):
     return names
 
 
-def load_case(folder, name):
+def load_case(folder, name, weights=True):
+    """Without `weights`, only those are loaded that are stored and not drawn."""
     path = DATA / "recorded" / folder / f"{name}.json"
     manifest = json.loads(path.read_text())
     with np.load(path.with_suffix(".npz")) as stored:
         arrays = dict(stored)
     for key, (shape, low, high) in manifest["tensors"].items():
+        if not weights and key.startswith("params/"):
+            continue
         generator = np.random.RandomState(zlib.crc32(f"{manifest['seed']}/{key}".encode()))
         arrays.setdefault(key, generator.uniform(low, high, shape).astype(np.float32))
     return Case(manifest["config"], arrays)

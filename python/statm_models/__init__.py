@@ -1,26 +1,55 @@
-"""Models built on `statm_kernels`, with their weights, data and metrics."""
+"""Models built on `statm_kernels`, with their weights, data, metrics and training."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from statm_models.data.scenes import moving_shapes
-    from statm_models.data.video import DamagedVideoWarning, read_video
-    from statm_models.metrics.ari import ari, fg_ari
-    from statm_models.presets import create
-    from statm_models.weights.load import load_weights
+    from statm_models.data.scenes import moving_shapes as moving_shapes
+    from statm_models.data.video import DamagedVideoWarning as DamagedVideoWarning
+    from statm_models.data.video import read_video as read_video
+    from statm_models.evaluation import evaluate as evaluate
+    from statm_models.metrics.ari import ari as ari
+    from statm_models.metrics.ari import fg_ari as fg_ari
+    from statm_models.metrics.iou import miou as miou
+    from statm_models.presets import create as create
+    from statm_models.segmentation import segment as segment
+    from statm_models.stket.detections import Detections as Detections
+    from statm_models.stket.graph import scene_graphs as scene_graphs
+    from statm_models.training.train import train as train
+    from statm_models.weights.arrays import load_weights as load_weights
+    from statm_models.weights.checkpoint import save as save
+    from statm_models.weights.load import load as load
 
-__all__ = ["DamagedVideoWarning", "ari", "create", "fg_ari", "load_weights", "moving_shapes", "read_video"]
+# The rest need the extra [train], so a star import leaves them out.
+__all__ = [
+    "DamagedVideoWarning",
+    "Detections",
+    "ari",
+    "create",
+    "fg_ari",
+    "load_weights",
+    "miou",
+    "moving_shapes",
+    "read_video",
+]
 
-# Imported on first use, so that `statm --help` does not wait for torch.
+# Imported on first use, so that `statm --help` does not wait for torch, and models need no training stack.
 _HOMES = {
     "DamagedVideoWarning": "data.video",
+    "Detections": "stket.detections",
     "ari": "metrics.ari",
     "create": "presets",
+    "evaluate": "evaluation",
     "fg_ari": "metrics.ari",
-    "load_weights": "weights.load",
+    "load": "weights.load",
+    "load_weights": "weights.arrays",
+    "miou": "metrics.iou",
     "moving_shapes": "data.scenes",
     "read_video": "data.video",
+    "save": "weights.checkpoint",
+    "scene_graphs": "stket.graph",
+    "segment": "segmentation",
+    "train": "training.train",
 }
 
 
@@ -31,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)

@@ -1,36 +1,80 @@
-"""Models by name."""
+"""Models by name, each with the settings that it is trained with."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from statm_models.families import family_of
 from statm_models.savi.config import SAViConfig
-from statm_models.savi.model import SAVi
+from statm_models.savi.settings import SAViSettings
+from statm_models.stket.config import STKETConfig, STKETSettings
+
+
+class Preset(NamedTuple):
+    config: Any
+    settings: Any
+
+
+_MEDIUM = SAViConfig(size=128, encoder_layers=((64, 5, 2), *[(64, 5, 1)] * 3), decoder_strides=(2, 2, 2, 2))
+_LARGE = SAViConfig(size=128, backbone="resnet", decoder_strides=(2, 2, 2, 2))
+_PP = replace(_LARGE, transformer_layers=4, corrector_qkv_dim=256, qkv_dim=256, mlp_dim=1024, targets=("depth", "flow"))
+_TINY = SAViConfig(
+    dim=64,
+    standardize=True,
+    box_mlp_dim=128,
+    encoder_layers=((32, 4, 4), (32, 3, 1)),
+    iterations=2,
+    corrector_qkv_dim=64,
+    qkv_dim=64,
+    mlp_dim=128,
+    capacity=6,
+    decoder="pixel",
+    decoder_dim=32,
+    targets=("rgb",),
+)
+_STKET_PAPER = STKETConfig(
+    matching="iou",
+    sta_input="concat",
+    sta_span="frames",
+    sta_layers=1,
+    sta_feed_forward=False,
+    learn_knowledge=False,
+    transitions="all",
+)
+_SIZES = {"small": SAViConfig(), "medium": _MEDIUM, "large": _LARGE, "pp": _PP}
 
 PRESETS = {
-    "savi_small": SAViConfig(fusion="none"),
-    "statm_savi_small": SAViConfig(),
-    "statm_savi_tiny": SAViConfig(
-        dim=64,
-        standardize=True,
-        box_mlp_dim=128,
-        encoder_layers=((32, 4, 4), (32, 3, 1)),
-        iterations=2,
-        corrector_qkv_dim=64,
-        qkv_dim=64,
-        mlp_dim=128,
-        capacity=6,
-        decoder="pixel",
-        decoder_dim=32,
-        targets=("rgb",),
+    **{
+        f"{prefix}_{size}": Preset(replace(config, fusion=fusion), SAViSettings(crop=size == "pp"))
+        for prefix, fusion in (("savi", "none"), ("statm_savi", "t+s"))
+        for size, config in _SIZES.items()
+    },
+    "statm_savi_tiny": Preset(
+        _TINY, SAViSettings(steps=1800, batch_size=8, learning_rate=3e-3, max_grad_norm=0.1, warmup_steps=40)
     ),
+    "stket": Preset(STKETConfig(), STKETSettings()),
+    "stket_paper": Preset(_STKET_PAPER, STKETSettings()),
 }
 
 
-def create(preset: str, **overrides: Any) -> SAVi:
-    """A freshly initialised model, in training mode. The overrides are fields of `SAViConfig`."""
-    if preset not in PRESETS:
-        raise ValueError(f"unknown preset {preset!r}; the presets are {', '.join(PRESETS)}")
-    known = [field.name for field in fields(PRESETS[preset])]
-    if unknown := [name for name in overrides if name not in known]:
-        raise ValueError(f"{preset} has no setting {', '.join(map(repr, unknown))}; it has {', '.join(known)}")
-    return SAVi(replace(PRESETS[preset], **overrides))
+def preset_named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise ValueError(f"unknown preset {name!r}; the presets are {', '.join(PRESETS)}")
+    return PRESETS[name]
+
+
+def expect_known(owner: str, names: Iterable[str], *records: Any) -> None:
+    """Each of `names` is a field of one of the dataclasses."""
+    known = [field.name for record in records for field in fields(record)]
+    for name in names:
+        if name not in known:
+            hint = "".join(f"did you mean {close}? " for close in difflib.get_close_matches(name, known, 1))
+            raise ValueError(f"{owner} has no setting {name!r}; {hint}it has {', '.join(known)}")
+
+
+def create(preset: str, **overrides: Any) -> Any:
+    """A freshly initialised model, in training mode. The overrides are fields of the preset's config."""
+    config = preset_named(preset).config
+    expect_known(preset, overrides, config)
+    return family_of(config).model(replace(config, **overrides))

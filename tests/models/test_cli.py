@@ -3,15 +3,15 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from statm_kernels import diagnostics
+from tests.models.commands import assert_refused, python, statm
 from tests.recorded import DATA
 
-CliRunner = pytest.importorskip("typer.testing").CliRunner
+pytest.importorskip("typer")
 Image = pytest.importorskip("PIL.Image")
 
 VIDEOS = DATA / "videos"
@@ -33,34 +33,18 @@ def _checked_once(report, monkeypatch):
     monkeypatch.setattr(diagnostics, "check", lambda **_: report)
 
 
-def statm(*arguments):
-    from statm_models.cli import app
-
-    return CliRunner().invoke(app, list(map(str, arguments)))
-
-
-def python(code):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
-
-
-def assert_refused(result, cause):
-    assert result.exit_code == 2
-    assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
-    assert cause in result.stderr
-
-
 def test_help_needs_no_torch():
     result = python(
         "import runpy, sys; sys.modules['torch'] = None; sys.argv[1:] = ['--help']; runpy.run_module('statm_models')"
     )
     assert result.returncode == 0, result.stderr
-    assert all(command in result.stdout for command in ("demo", "check"))
+    assert all(command in result.stdout for command in ("demo", "check", "train", "eval", "segment"))
 
 
 def test_models_need_no_extra_and_the_command_names_it():
     result = python(
-        "import sys; sys.modules.update(dict.fromkeys(['av', 'typer', 'rich', 'PIL']))\n"
+        "import sys; extra = ['av', 'typer', 'rich', 'PIL', 'lightning', 'pydantic', 'safetensors', 'torchvision']\n"
+        "sys.modules.update(dict.fromkeys(extra))\n"
         "from statm_models import *\n"
         "print(type(create('statm_savi_tiny')).__name__)\n"
         "import statm_models.cli"

@@ -17,12 +17,22 @@ def assert_same_output(parts, whole):
         torch.testing.assert_close(joined, getattr(whole, field), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("preset", "count"), [("savi_small", 895_268), ("statm_savi_small", 961_572)])
-def test_parameter_counts_are_the_papers(preset, count):
-    model = create(preset)
-    # The paper counts the two fixed position grids.
-    assert sum(grid.numel() for grid in model.buffers()) == 8_320
-    assert sum(p.numel() for p in model.parameters()) == count - 8_320
+@pytest.mark.parametrize(
+    ("size", "plain", "with_memory", "grids"),
+    [
+        ("small", 895_268, 961_572, 8_320),
+        ("medium", 1_140_740, 1_207_044, 8_320),
+        ("large", 22_273_412, 22_339_716, 640),
+        ("pp", 23_132_165, 23_264_389, 640),
+    ],
+)
+def test_parameter_counts_are_the_papers(size, plain, with_memory, grids):
+    for preset, count in ((f"savi_{size}", plain), (f"statm_savi_{size}", with_memory)):
+        with torch.device("meta"):
+            model = create(preset)
+        # The paper counts the two fixed position grids.
+        assert sum(grid.numel() for grid in model.buffers()) == grids
+        assert sum(p.numel() for p in model.parameters()) == count - grids
     assert model.state_dict().keys() == dict(model.named_parameters()).keys()
     assert model.training
 
@@ -94,17 +104,55 @@ def test_absent_objects_lose_to_the_background_whatever_the_rounding(preset, sce
 
 
 def test_learned_slots_take_no_boxes(scenes):
-    model = create("statm_savi_tiny", **SMALL, learned_slots=3)
+    model = create("statm_savi_tiny", **SMALL, first_slots="learned", slots=3)
     assert model(scenes.video).masks.shape == (2, 6, 3, 16, 16)
     with pytest.raises(ValueError, match="takes no boxes"):
         model(scenes.video, scenes.boxes)
 
 
+@pytest.mark.parametrize("kind", ["noise", "gaussian"])
+def test_noise_is_drawn_for_each_clip_and_not_for_each_chunk(kind, scenes):
+    model, video = (
+        create("statm_savi_tiny", **SMALL, first_slots=kind, slots=4),
+        scenes.video[:1].expand(2, -1, -1, -1, -1),
+    )
+    torch.manual_seed(1)
+    whole = model(video)
+    assert not torch.allclose(whole.slots[0], whole.slots[1])
+    torch.manual_seed(1)
+    first = model(video[:, :2])
+    assert_same_output([first, model(video[:, 2:], state=first.state)], whole)
+    assert len(list(model.initial_slots.parameters())) == 2 * (kind == "gaussian")
+
+
+def test_centres_ignore_the_size_of_a_box(scenes):
+    model, boxes = create("statm_savi_tiny", **SMALL, first_slots="centres"), scenes.boxes
+    points = ((boxes[..., :2] + boxes[..., 2:]) / 2).repeat(1, 1, 2)
+    assert_same_output([model(scenes.video, points)], model(scenes.video, boxes))
+
+
+def test_masks_start_slots_and_an_empty_one_is_absent(scenes):
+    model = create("statm_savi_small", **SMALL, first_slots="masks")
+    masks = scenes.labels[:, :1] == torch.tensor([1, 9, 2])[:, None, None]
+    out = model(scenes.video, masks=masks)
+    assert out.state.absent.tolist() == [[True, False, True, False]] * 2
+    assert torch.equal(out.masks[:, :, 2], out.masks[:, :, 0])
+    with pytest.raises(ValueError, match="masks="):
+        model(scenes.video, scenes.boxes)
+
+
+def test_a_partly_frozen_resnet_trains(scenes):
+    model = create("statm_savi_pp", size=16, resnet_stages=(1, 1), transformer_layers=1, decoder_dim=4)
+    model.encoder.backbone.stem.conv.requires_grad_(False)
+    model(scenes.video[:, :2], scenes.boxes).targets["depth"].sum().backward()
+    assert model.encoder.backbone.stem.norm.weight.grad.any()
+
+
 def test_anchored_slots_stream_and_a_full_anchor_forgets_the_past(scenes):
-    model = create("statm_savi_tiny", **SMALL, learned_slots=3, anchor=0.5)
+    model = create("statm_savi_tiny", **SMALL, first_slots="learned", slots=3, anchor=0.5)
     first = model(scenes.video[:, :2])
     assert_same_output([first, model(scenes.video[:, 2:], state=first.state)], model(scenes.video))
-    model = create("statm_savi_tiny", **SMALL, learned_slots=3, anchor=1)
+    model = create("statm_savi_tiny", **SMALL, first_slots="learned", slots=3, anchor=1)
     torch.testing.assert_close(model(scenes.video).slots[:, 5:], model(scenes.video[:, 5:]).slots)
 
 
@@ -150,7 +198,7 @@ def test_overrides_reach_the_layers():
     [
         ("statm_huge", {}, "'statm_huge'.*statm_savi_small"),
         ("savi_small", {"capcity": 6}, "'capcity'.*capacity"),
-        ("savi_small", {"anchor": 0.5}, "learned_slots"),
+        ("savi_small", {"anchor": 0.5}, "learned"),
         ("savi_small", {"size": 60}, "multiple of 8"),
         ("savi_small", {"targets": "flow"}, "targets"),
         ("savi_small", {"targets": ("normals",)}, "normals"),

@@ -1,5 +1,7 @@
 """The `statm` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
+from collections.abc import Callable
+
 from statm_models.cli.errors import one_line_errors
 
 with one_line_errors():
@@ -7,6 +9,10 @@ with one_line_errors():
 
     from statm_models.cli.check import check
     from statm_models.cli.demo import demo
+    from statm_models.cli.evaluate import evaluate
+    from statm_models.cli.graph import graph
+    from statm_models.cli.segment import segment
+    from statm_models.cli.train import train
 
 app = typer.Typer(
     help="Fused attention kernels for object-centric video, and the models built on them.",
@@ -14,5 +20,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check):
-    app.command()(one_line_errors()(command))
+_COMMANDS: dict[str, Callable] = {
+    "demo": demo,
+    "check": check,
+    "train": train,
+    "eval": evaluate,
+    "segment": segment,
+    "graph": graph,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(one_line_errors()(command))

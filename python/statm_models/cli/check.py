@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from statm_models.cli.options import Device, Json
+
 
 def check(
     batch: Annotated[int, typer.Option(help="Clips at once.")] = 32,
@@ -14,9 +16,9 @@ def check(
     heads: Annotated[int, typer.Option(help="Attention heads.")] = 4,
     width: Annotated[int, typer.Option(help="Width of a head.")] = 32,
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "float32",
-    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU, if any")] = None,
+    device: Device = None,
     compiled: Annotated[bool, typer.Option("--compile", help="Also race torch.compile, which takes longer.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Print the environment, and the fused attention's parity and speed. Exits with 1 if parity fails."""
     from statm_kernels import diagnostics

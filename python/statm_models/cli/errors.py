@@ -1,11 +1,21 @@
 """How commands fail: one line that names the cause, and a non-zero exit. This module needs no extra."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRAIN_EXTRA = {"av": "av", "PIL": "pillow", "rich": "rich", "typer": "typer"}
+# By the module that each package installs.
+_TRAIN_EXTRA = {"PIL": "pillow", "google_crc32c": "google-crc32c", "yaml": "pyyaml"} | {
+    name: name
+    for name in "av lightning msgpack pydantic rich safetensors scipy tensorboard typer".split()  # noqa: SIM905
+}
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
 
 
 def _say(message: object) -> None:
@@ -15,16 +25,22 @@ def _say(message: object) -> None:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Report bad input and a missing extra without a traceback, and warnings without their source line."""
+    log, notices = logging.getLogger("statm_models"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             yield
     except ModuleNotFoundError as error:
-        package = _TRAIN_EXTRA.get((error.name or "").partition(".")[0])
-        if package is None:
+        module = (error.name or "").partition(".")[0]
+        if module not in (*_TRAIN_EXTRA, "torchvision"):
             raise
-        _say(f"{package} is not installed; it comes with the extra statm-kernels[train]")
+        extra = "train" if module in _TRAIN_EXTRA else "detector"
+        _say(f"{_TRAIN_EXTRA.get(module, module)} is not installed; it comes with the extra statm-kernels[{extra}]")
         raise SystemExit(2) from error
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         _say(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error)
         raise SystemExit(2) from error
+    finally:
+        log.removeHandler(notices)

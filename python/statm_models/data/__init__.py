@@ -1,1 +1,1 @@
-"""Videos from files, and the built-in scenes."""
+"""Data sets, users' videos and the built-in scenes."""

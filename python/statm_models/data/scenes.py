@@ -1,19 +1,22 @@
 """Built-in scenes: shaded shapes that drift, bounce off the walls and pass in front of each other."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.checks import expect_positive
+from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_models.data.clip import Clip, Videos
 
 MAX_OBJECTS = 5
 _MIN_OBJECTS = 3
 # Lengths are fractions of the frame's side, and rates are per frame.
 _RADII = (0.09, 0.16)
 _SPEEDS = (0.02, 0.05)
+_SEEDS = {"validation": range(250), "test": range(250, 500), "train": range(500, 100_500)}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,28 @@ def moving_shapes(
         video = torch.where(inside[:, :, None], lit, video)
         labels = torch.where(inside, (index + 1).to(torch.uint8)[:, None, None, None], labels)
     return Scenes(video, labels, _visible_boxes(labels[:, 0]), centres.diff(dim=1) * size * present[:, None, :, None])
+
+
+class Shapes(Videos):
+    """`moving_shapes` as a data set. No scene is in two splits."""
+
+    provides = frozenset({"boxes", "labels", "flow"})
+    frames = 24
+    max_objects = MAX_OBJECTS
+
+    def __init__(self, split: str, size: int) -> None:
+        expect_choice("split", split, _SEEDS)
+        self._seeds, self._size = _SEEDS[split], size
+        self.description = self.fingerprint = f"built-in shapes {split}, {len(self):,} videos"
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
+        scenes = moving_shapes(1, frames, self._size, seed=self._seeds[index])
+        flow = scenes.flow[0] if "flow" in wanted else None
+        boxes = _visible_boxes(scenes.labels[0])
+        return Clip(scenes.video[0], torch.ones(frames, dtype=torch.bool), boxes, scenes.labels[0], flow)
 
 
 def _paths(uniform: Callable[..., Tensor], radii: Tensor, times: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
 
 MAX_DECODED_BYTES = 8 * 2**30
-_IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # FFmpeg would draw a text file as a video.
 _TEXT_CODECS = {"ansi", "bintext", "idf", "xbin"}
 # How much earlier than its header says a file may end, in seconds, since headers round.
@@ -56,6 +57,16 @@ def iter_frames(path: str | os.PathLike[str]) -> Iterator[Frame]:
     return (frame for frame, _ in _frames(Path(path)))
 
 
+def count_frames(path: str | os.PathLike[str]) -> int | None:
+    """What the header or the folder promises, if anything."""
+    return next(_frames(Path(path)))[1] or None
+
+
+def squeezed(frames: Tensor, height: int, width: int) -> Tensor:
+    """[T, 3, H, W] resized with antialiasing, whatever that does to the aspect ratio."""
+    return functional.interpolate(frames, (height, width), mode="bilinear", antialias=True)
+
+
 def _frames(path: Path) -> Iterator[tuple[Frame, int]]:
     """Each frame, with the number of frames that the header or the folder promises (0 if unknown)."""
     if not path.exists():
@@ -65,10 +76,10 @@ def _frames(path: Path) -> Iterator[tuple[Frame, int]]:
 
 def _folder_frames(folder: Path) -> Iterator[tuple[Frame, int]]:
     files = [
-        file for file in folder.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES and not file.name.startswith(".")
+        file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".")
     ]
     if not files:
-        raise ValueError(f"{folder}: the folder has no images ({', '.join(sorted(_IMAGE_SUFFIXES))})")
+        raise ValueError(f"{folder}: the folder has no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
     shape = None
     for file in sorted(files, key=_numeric_order):
         for index, (frame, _) in enumerate(_file_frames(file)):

@@ -1,12 +1,13 @@
 """An animation of video beside masks."""
 
-import colorsys
 import io
 from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import Tensor
+
+from statm_models.pictures import palette
 
 _GAP = 4
 
@@ -18,10 +19,11 @@ def write_animation(path: Path, video: Tensor, labels: Tensor, seconds_per_frame
         video: uint8 [B, T, 3, height, width].
         labels: each pixel's slot, [B, T, height, width].
     """
-    palette = _palette(labels)
+    areas = labels.flatten().bincount()
+    colours = palette(len(areas), background=int(areas.argmax()))
     frames = []
     for pixels, slots in zip(video.movedim(2, 4).unbind(1), labels.unbind(1), strict=True):
-        masks = palette[slots.long()]
+        masks = colours[slots.long()]
         panels = torch.stack([pixels, masks, pixels // 2 + masks // 2], dim=2)
         framed = torch.nn.functional.pad(panels, (0, 0, 0, _GAP, 0, 0, 0, _GAP), value=255)
         picture = Image.fromarray(framed.flatten(2, 3).flatten(0, 1)[:-_GAP, :-_GAP].numpy())
@@ -30,12 +32,3 @@ def write_animation(path: Path, video: Tensor, labels: Tensor, seconds_per_frame
     encoded = io.BytesIO()
     frames[0].save(encoded, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_per_frame, loop=0)
     path.write_bytes(encoded.getvalue())
-
-
-def _palette(labels: Tensor) -> Tensor:
-    """A hue for each slot, and dark grey for the largest, which is as a rule the background."""
-    areas = labels.flatten().bincount()
-    hues = [colorsys.hsv_to_rgb(slot / len(areas), 0.8 - 0.25 * (slot % 2), 1) for slot in range(len(areas))]
-    palette = (255 * torch.tensor(hues)).to(torch.uint8)
-    palette[areas.argmax()] = 32
-    return palette

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from statm_models.data.video import iter_frames
+from statm_models.data.video import iter_frames, squeezed
 
 _MAX_FRAMES = 200
 _LONG_SIDE = 256
@@ -33,18 +32,13 @@ def read_thinned(path: Path) -> Thinned:
         if (total - 1) % stride:
             continue
         sides = frame.pixels.shape[1:]
-        kept.append(resized(frame.pixels[None], *(max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides))[0])
+        kept.append(squeezed(frame.pixels[None], *(max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides))[0])
         times.append(frame.seconds or 0.0)
         if len(kept) > _MAX_FRAMES:
             kept, times, stride = kept[::2], times[::2], 2 * stride
     shortest, longest = _SECONDS_PER_FRAME
     gap = (times[-1] - times[0]) / max(len(times) - 1, 1)
     return Thinned(torch.stack(kept), total, min(max(gap, shortest), longest))
-
-
-def resized(frames: Tensor, height: int, width: int) -> Tensor:
-    scaled = functional.interpolate(frames.float(), (height, width), mode="bilinear", antialias=True)
-    return scaled if frames.is_floating_point() else scaled.round().to(frames.dtype)
 
 
 def emphasize_hue(frames: Tensor) -> Tensor:

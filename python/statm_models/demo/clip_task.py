@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_models.demo.clip_frames import emphasize_hue, read_thinned, resized
-from statm_models.demo.loss import decode_sample
+from statm_models.data.video import squeezed
+from statm_models.demo.clip_frames import emphasize_hue, read_thinned
 from statm_models.demo.result import Result
 from statm_models.presets import create
 from statm_models.savi.decoder import PixelDecoder
+from statm_models.savi.sampled_loss import OPENING, POINTS, sampled_loss
 
 # (until this share of the steps, windows, frames)
-_STAGES = ((0.12, 16, 1), (0.6, 8, 4), (1.0, 4, 8))
+_STAGES = ((OPENING, 16, 1), (0.6, 8, 4), (1.0, 4, 8))
 _SMALLEST_CROP = 0.8
-_DEVIATION = 0.1
-_SPLITTING_WEIGHT = 0.5
 
 
 class ClipTask:
@@ -27,24 +26,21 @@ class ClipTask:
         self.description = (
             f"{len(self.clip.video)} of the {self.clip.total_frames:,} frames of {path}, from pixels alone"
         )
-        self.model = create("statm_savi_tiny", learned_slots=slots, anchor=0.5).to(device)
+        self.model = create("statm_savi_tiny", first_slots="learned", slots=slots, anchor=0.5).to(device)
         side = self.model.config.size * 3 // 2
-        self.frames = emphasize_hue(resized(self.clip.video, side, side) / 255).to(device)
+        self.frames = emphasize_hue(squeezed(self.clip.video, side, side) / 255).to(device)
 
     def loss(self, progress: float) -> Tensor:
         _, windows, length = next(stage for stage in _STAGES if progress < stage[0])
         video = self._random_windows(windows, min(length, len(self.frames)))
-        sample = decode_sample(self.model, video, None, flat_rate=0.3)
-        # Only from a third of the way: any earlier, the background takes everything before slots find objects.
-        splitting = _SPLITTING_WEIGHT * min(max(3 * progress - 1, 0), 1)
-        fit = (sample.mixture_loss(_DEVIATION) + sample.blend_loss(_DEVIATION)) / 2
-        return fit + splitting * sample.splitting_loss()
+        draws = torch.rand(*video.shape[:2], POINTS, 3).to(video.device)
+        return sampled_loss(self.model.decoder, self.model.track(video).slots, video, None, draws, progress).mean()
 
     @torch.no_grad()
     def evaluate(self) -> Result:
         assert isinstance(self.model.decoder, PixelDecoder)
         size, (height, width) = self.model.config.size, self.clip.video.shape[2:]
-        slots = self.model.track(resized(self.frames, size, size)[None]).slots
+        slots = self.model.track(squeezed(self.frames, size, size)[None]).slots
         # The decoder takes any position, so the masks have the animation's resolution and not the model's.
         points = torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)).to(slots.device)
         labels = torch.empty(len(self.frames), height * width, dtype=torch.uint8)

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from statm_models.data.scenes import moving_shapes
-from statm_models.demo.loss import decode_sample
 from statm_models.demo.result import Result
 from statm_models.metrics.ari import ari, fg_ari
 from statm_models.presets import create
+from statm_models.savi.sampled_loss import OPENING, POINTS, sampled_loss
 
-# (until this share of the steps, clips, frames). Single frames bind slots to boxes cheaply, and long clips teach
-# recovery from occlusion.
-_STAGES = ((0.12, 16, 1), (0.6, 8, 6), (1.0, 4, 12))
+# (until this share of the steps, clips, frames). Long clips teach recovery from occlusion.
+_STAGES = ((OPENING, 16, 1), (0.6, 8, 6), (1.0, 4, 12))
 _TEST_SEED, _TEST_CLIPS, _TEST_FRAMES = 0, 64, 12
 _SHOWN_CLIPS, _ZOOM = 4, 3
 
@@ -28,11 +27,10 @@ class ScenesTask:
         _, clips, frames = next(stage for stage in _STAGES if progress < stage[0])
         seed = int(torch.randint(_TEST_SEED + 1, 2**31, ()))
         scenes = moving_shapes(clips, frames, self.model.config.size, seed=seed, device=self.device)
-        sample = decode_sample(self.model, scenes.video, scenes.boxes, flat_rate=0.15)
-        loss = sample.mixture_loss(deviation=0.15)
-        # Boxes lead at first. Left to the colours alone, many runs learn to ignore the boxes, and never recover.
-        hint = 1 - (progress / _STAGES[0][0]) ** 2
-        return loss.lerp(sample.box_loss(scenes.boxes), hint) if hint > 0 else loss
+        slots, draws = self.model.track(scenes.video, scenes.boxes).slots, torch.rand(clips, frames, POINTS, 3)
+        return sampled_loss(
+            self.model.decoder, slots, scenes.video, scenes.boxes, draws.to(self.device), progress
+        ).mean()
 
     @torch.no_grad()
     def evaluate(self) -> Result:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_probability
 
 TARGET_CHANNELS = {"depth": 1, "flow": 3, "rgb": 3}
+HINTS, UNHINTED = ("boxes", "centres", "masks"), ("learned", "noise", "gaussian")
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,25 @@ class SAViConfig:
     # Centre and widen pixels, positions and boxes, which shortens the start of training.
     standardize: bool = False
 
-    # None takes the first slots from boxes; a number learns that many, and the model then takes no boxes.
-    learned_slots: int | None = None
+    # From the first frame's "boxes", "centres" or "masks"; or `slots` of "learned" vectors, of unit "noise", or of
+    # draws from a learned "gaussian".
+    first_slots: str = "boxes"
+    slots: int = 11
     # The share of the learned slots that is mixed into every prediction. It keeps slots apart over long clips.
     anchor: float = 0.0
     box_mlp_dim: int = 256
 
-    # (channels, kernel, stride) of each convolution.
+    backbone: str = "cnn"
+    # For "cnn": (channels, kernel, stride) of each convolution.
     encoder_layers: tuple[tuple[int, int, int], ...] = ((32, 5, 1),) * 4
+    # For "resnet": the blocks of each stage.
+    resnet_stages: tuple[int, ...] = (3, 4, 6, 3)
     encoder_mlp_dim: int = 64
+    # SAVi++ ends its encoder with a transformer.
+    transformer_layers: int = 0
+    transformer_heads: int = 4
+    transformer_dim: int = 64
+    transformer_mlp_dim: int = 1024
 
     iterations: int = 1
     corrector_qkv_dim: int = 128
@@ -45,14 +56,28 @@ class SAViConfig:
     decoder_strides: tuple[int, ...] = (2, 2, 2, 1)
     targets: tuple[str, ...] = ("flow",)
 
+    @property
+    def hinted(self) -> bool:
+        return self.first_slots in HINTS
+
     def __post_init__(self) -> None:
-        sizes = ("size", "dim", "box_mlp_dim", "encoder_mlp_dim", "corrector_qkv_dim", "decoder_dim")
+        sizes: tuple[str, ...] = ("size", "dim", "box_mlp_dim", "encoder_mlp_dim", "corrector_qkv_dim", "decoder_dim")
+        sizes += ("transformer_heads", "transformer_dim", "transformer_mlp_dim")
         expect_positive(**{name: getattr(self, name) for name in sizes})
-        if self.learned_slots is not None:
-            expect_positive(learned_slots=self.learned_slots)
+        expect_choice("size", self.size, range(1, 4097))
+        expect_choice("slots", self.slots, range(1, 257))
+        expect_choice("first_slots", self.first_slots, HINTS + UNHINTED)
+        expect_choice("backbone", self.backbone, ("cnn", "resnet"))
+        expect_choice("transformer_layers", self.transformer_layers, range(65))
+        if self.transformer_dim % self.transformer_heads:
+            raise ValueError("transformer_heads must divide transformer_dim")
+        if not isinstance(self.resnet_stages, tuple | list) or len(self.resnet_stages) > 6:
+            raise ValueError(f"resnet_stages must be a tuple of at most 6 block counts, got {self.resnet_stages!r}")
+        for blocks in self.resnet_stages:
+            expect_choice("each of resnet_stages", blocks, range(1, 65))
         expect_probability("anchor", self.anchor)
-        if self.anchor and self.learned_slots is None:
-            raise ValueError("anchor needs learned_slots")
+        if self.anchor and self.first_slots != "learned":
+            raise ValueError('anchor needs first_slots="learned"')
         expect_choice("standardize", self.standardize, (False, True))
         expect_choice("decoder", self.decoder, ("conv", "pixel"))
         for name in ("encoder_layers", "decoder_strides", "targets"):

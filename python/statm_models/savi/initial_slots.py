@@ -1,4 +1,7 @@
-"""The slots that a clip starts from."""
+"""The slots that a clip starts from.
+
+Each module takes the video, boxes and masks, and gives slots [B, N, D] and which stand for no object, bool [B, N].
+"""
 
 import torch
 from torch import Tensor, nn
@@ -6,37 +9,94 @@ from torch.nn import functional
 
 from statm_kernels.initializers import dense
 from statm_kernels.ops.checks import expect_shape
+from statm_models.savi.config import SAViConfig
+from statm_models.savi.encoder import CNN, normed_mlp
+from statm_models.savi.layers import PositionEmbedding
+
+
+def initial_slots(config: SAViConfig) -> nn.Module:
+    kinds = {"boxes": BoxSlots, "centres": BoxSlots, "masks": MaskSlots, "learned": LearnedSlots}
+    return kinds.get(config.first_slots, GaussianSlots)(config)
 
 
 class BoxSlots(nn.Module):
     """One slot per box of the first frame, after one for the background, whose box is all zeros."""
 
-    def __init__(self, dim: int, mlp_dim: int, standardize: bool) -> None:
+    def __init__(self, config: SAViConfig) -> None:
         super().__init__()
-        self.standardize = standardize
-        self.mlp = nn.Sequential(dense(4, mlp_dim), nn.ReLU(), dense(mlp_dim, dim))
+        self.standardize, self.centres = config.standardize, config.first_slots == "centres"
+        hidden = config.box_mlp_dim
+        self.mlp = nn.Sequential(dense(2 if self.centres else 4, hidden), nn.ReLU(), dense(hidden, config.dim))
 
-    def forward(self, video: Tensor, boxes: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Slots [B, N, D], and which of them stand for no object, bool [B, N]."""
-        if boxes is None:
-            raise ValueError("a clip starts from boxes [B, N - 1, 4], or continues from state; neither was given")
+    def forward(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if boxes is None or masks is not None:
+            raise ValueError("this model starts a clip from boxes [B, N - 1, 4] alone, or continues one from state")
         expect_shape("boxes", boxes, "BKC", (len(video), None, 4))
         boxes = functional.pad(boxes.to(next(self.parameters())), (0, 0, 1, 0))
         valid = (boxes >= 0).all() & (boxes <= 1).all() & (boxes[..., :2] <= boxes[..., 2:]).all()
         if not torch.compiler.is_compiling() and not valid:
             raise ValueError("boxes must be (top, left, bottom, right) as fractions of the frame, in [0, 1]")
-        return self.mlp(4 * boxes - 2 if self.standardize else boxes), (boxes == 0).all(dim=2)
+        hints = (boxes[..., :2] + boxes[..., 2:]) / 2 if self.centres else boxes
+        return self.mlp(4 * hints - 2 if self.standardize else hints), (boxes == 0).all(dim=2)
 
 
-class LearnedSlots(nn.Module):
+class MaskSlots(nn.Module):
+    """One slot per mask of the first frame, after one for the background, whose mask is empty."""
+
+    def __init__(self, config: SAViConfig) -> None:
+        super().__init__()
+        self.cnn = CNN(1, [(32, 5, stride) for stride in (2, 2, 2, 1)])
+        self.position = PositionEmbedding(-(-config.size // self.cnn.stride), self.cnn.channels)
+        self.per_position = normed_mlp(self.cnn.channels, config.encoder_mlp_dim, self.cnn.channels)
+        self.mlp = normed_mlp(self.cnn.channels, config.box_mlp_dim, config.dim)
+
+    def forward(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if masks is None or boxes is not None:
+            raise ValueError(
+                "this model starts a clip from masks= [B, N - 1, size, size] alone, or continues from state"
+            )
+        expect_shape("masks", masks, "BKHW", (len(video), None, *video.shape[3:]))
+        if masks.dtype != torch.bool:
+            raise TypeError(f"masks must be torch.bool, got {masks.dtype}")
+        masks = functional.pad(masks.to(next(self.parameters())), (0, 0, 0, 0, 1, 0))
+        maps = self.position(self.cnn(masks.flatten(0, 1)[:, None]).permute(0, 2, 3, 1))
+        slots = self.mlp(self.per_position(maps).mean(dim=(1, 2)))
+        return slots.unflatten(0, masks.shape[:2]), ~masks.flatten(2).any(dim=2)
+
+
+class _Unhinted(nn.Module):
+    def forward(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if boxes is not None or masks is not None:
+            raise ValueError("this model finds objects by itself, and takes no boxes or masks")
+        slots = self.draw(video)
+        return slots, slots.new_zeros(slots.shape[:2], dtype=torch.bool)
+
+    def draw(self, video: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class LearnedSlots(_Unhinted):
     """The same learned slots for every clip."""
 
-    def __init__(self, count: int, dim: int) -> None:
+    def __init__(self, config: SAViConfig) -> None:
         super().__init__()
-        self.slots = nn.Parameter(torch.randn(count, dim))
+        self.slots = nn.Parameter(torch.randn(config.slots, config.dim))
 
-    def forward(self, video: Tensor, boxes: Tensor | None) -> tuple[Tensor, Tensor]:
-        if boxes is not None:
-            raise ValueError("this model has learned_slots, and takes no boxes")
-        slots = self.slots.expand(len(video), -1, -1)
-        return slots, slots.new_zeros(slots.shape[:2], dtype=torch.bool)
+    def draw(self, video: Tensor) -> Tensor:
+        return self.slots.expand(len(video), -1, -1)
+
+
+class GaussianSlots(_Unhinted):
+    """Fresh noise for every clip, in evaluation too."""
+
+    def __init__(self, config: SAViConfig) -> None:
+        super().__init__()
+        self.shape, self.learns = (config.slots, config.dim), config.first_slots == "gaussian"
+        if self.learns:
+            self.mean, self.log_deviation = (
+                nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, config.dim))) for _ in range(2)
+            )
+
+    def draw(self, video: Tensor) -> Tensor:
+        noise = torch.randn(len(video), *self.shape, dtype=video.dtype, device=video.device)
+        return self.mean + self.log_deviation.exp() * noise if self.learns else noise

@@ -10,11 +10,11 @@ from statm_kernels.initializers import dense, lecun_normal_
 class Conv(nn.Module):
     """A convolution with "SAME" padding, whose odd pixel goes to the bottom and right."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, bias: bool = True) -> None:
         super().__init__()
         self.kernel, self.stride = kernel, stride
         self.weight = nn.Parameter(lecun_normal_(torch.empty(outputs, inputs, kernel, kernel), inputs * kernel**2))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         rows, columns = (max(self.kernel - (side % self.stride or self.stride), 0) for side in x.shape[2:])

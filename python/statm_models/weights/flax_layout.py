@@ -1,9 +1,11 @@
 """Where each array of the published Flax parameter trees lives in our modules."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from statm_kernels import STATM, SlotAttention
 from statm_models.savi.decoder import ConvDecoder
@@ -11,21 +13,14 @@ from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import BoxSlots
 from statm_models.savi.layers import Conv, PositionEmbedding
 from statm_models.savi.model import SAVi
-
-
-@dataclass(frozen=True)
-class Place:
-    """`view(tensor)` has the Flax array's layout, and shares memory. It applies to the tensor's gradient too."""
-
-    tensor: Tensor
-    view: Callable[[Tensor], Tensor] = lambda tensor: tensor
-
+from statm_models.savi.resnet import ResNet
+from statm_models.weights.place import Place
 
 _Places = Iterator[tuple[str, Place]]
 
 
 def flax_layout(module: nn.Module) -> dict[str, Place]:
-    """Every Flax path of a model, a STATM block or a SlotAttention layer. A fixed grid's tensor is not a parameter."""
+    """Every Flax path of a model, a STATM block or a SlotAttention layer."""
     if isinstance(module, SAVi):
         return dict(_savi(module))
     if isinstance(module, STATM):
@@ -35,9 +30,14 @@ def flax_layout(module: nn.Module) -> dict[str, Place]:
     raise TypeError(f"module must be a model from create(), a STATM or a SlotAttention, got {type(module).__name__}")
 
 
+def canonical_path(path: str) -> str:
+    """SAVi++ mixes the slots before its readout and not after. That gives the same values, under other names."""
+    return re.sub(r"Readout_0/MLP_(\d+)/dense_mlp_0/", r"Readout_0/Dense_\1/Dense_0/", path)
+
+
 def _savi(model: SAVi) -> _Places:
     if not isinstance(model.initial_slots, BoxSlots) or not isinstance(model.decoder, ConvDecoder):
-        raise ValueError("only models with boxes and a convolutional decoder have a published form to load")
+        raise ValueError("only models with boxes or centres, and a convolutional decoder have a published form to load")
     yield from _mlp("CoordinateEncoderStateInit_0/MLP_0/", model.initial_slots.mlp)
     yield from _encoder("FrameEncoder_0/", model.encoder)
     yield from _slot_attention("SlotAttention_0/", model.corrector)
@@ -46,9 +46,37 @@ def _savi(model: SAVi) -> _Places:
 
 
 def _encoder(path: str, encoder: Encoder) -> _Places:
-    yield from _cnn(f"{path}CNN_0/", encoder.cnn)
+    if isinstance(encoder.backbone, ResNet):
+        yield from _resnet(f"{path}ResNet_0/", encoder.backbone)
+    else:
+        yield from _cnn(f"{path}CNN_0/", encoder.backbone)
     yield from _position(f"{path}PositionEmbedding_0/", encoder.position)
     yield from _mlp(f"{path}PositionEmbedding_0/MLP_0/", encoder.mlp)
+    if encoder.transformer is not None:
+        narrow, _, *layers = encoder.transformer
+        yield from _dense(f"{path}Dense_0/", narrow)
+        for index, layer in enumerate(layers):
+            yield from _transformer_layer(f"{path}Transformer_0/TransformerBlock{index}/", layer)
+
+
+def _resnet(path: str, resnet: ResNet) -> _Places:
+    normed = {f"{path}init_{{}}": resnet.stem}
+    for stage, blocks in enumerate(resnet.stages, 1):
+        for number, block in enumerate(blocks, 1):
+            parts = {"{}1": block.first, "{}2": block.second, "proj_{}": block.skip}
+            normed |= {f"{path}stage{stage}/block{number}/{name}": part for name, part in parts.items() if part}
+    for name, layer in normed.items():
+        yield from _conv(name.format("conv") + "/", layer.conv)
+        yield from _norm(name.format("bn") + "/", layer.norm)
+
+
+def _transformer_layer(path: str, layer: nn.TransformerEncoderLayer) -> _Places:
+    attention = layer.self_attn
+    packed = SimpleNamespace(weight=attention.in_proj_weight, bias=attention.in_proj_bias)
+    yield from _attention(f"{path}MultiHeadDotProductAttention_0/", packed, 0, attention.out_proj, attention.num_heads)
+    yield from _norm(f"{path}LayerNorm_0/", layer.norm1)
+    yield from _norm(f"{path}LayerNorm_1/", layer.norm2)
+    yield from _mlp(f"{path}MLP_0/", nn.Sequential(layer.linear1, layer.linear2))
 
 
 def _decoder(path: str, decoder: ConvDecoder) -> _Places:
@@ -80,12 +108,17 @@ def _block(path: str, block: STATM) -> _Places:
     for index, norm in enumerate(norm for norm in norms if norm is not None):
         yield from _norm(f"{path}LayerNorm_{index}/", norm)
     for index, (first, out) in enumerate(branches):
-        branch = f"{path}MultiHeadDotProductAttention_{index}/"
-        for part, name in enumerate(("query", "key", "value"), first):
-            yield from _dense(f"{branch}{name}/", attention.in_proj, _rows(part, attention.qkv_dim), block.heads)
-        yield f"{branch}out/kernel", Place(out.weight, lambda weight: weight.T.unflatten(0, (block.heads, -1)))
-        yield f"{branch}out/bias", Place(out.bias)
+        yield from _attention(
+            f"{path}MultiHeadDotProductAttention_{index}/", attention.in_proj, first, out, block.heads
+        )
     yield from _mlp(f"{path}MLP_0/", block.mlp)
+
+
+def _attention(path: str, packed: Any, first: int, out: nn.Linear, heads: int) -> _Places:
+    for part, name in enumerate(("query", "key", "value"), first):
+        yield from _dense(f"{path}{name}/", packed, _rows(part, out.in_features), heads)
+    yield f"{path}out/kernel", Place(out.weight, lambda weight: weight.T.unflatten(0, (heads, -1)))
+    yield f"{path}out/bias", Place(out.bias)
 
 
 def _slot_attention(path: str, layer: SlotAttention) -> _Places:
@@ -106,14 +139,14 @@ def _rows(index: int, count: int) -> slice:
     return slice(index * count, (index + 1) * count)
 
 
-def _dense(path: str, layer: nn.Linear, rows: slice = slice(None), heads: int | None = None) -> _Places:
+def _dense(path: str, layer: Any, rows: slice = slice(None), heads: int | None = None) -> _Places:
     outputs = (-1,) if heads is None else (heads, -1)
     yield f"{path}kernel", Place(layer.weight, lambda weight: weight[rows].T.unflatten(1, outputs))
     if layer.bias is not None:
         yield f"{path}bias", Place(layer.bias, lambda bias: bias[rows].unflatten(0, outputs))
 
 
-def _norm(path: str, norm: nn.LayerNorm) -> _Places:
+def _norm(path: str, norm: nn.LayerNorm | nn.GroupNorm) -> _Places:
     yield f"{path}scale", Place(norm.weight)
     yield f"{path}bias", Place(norm.bias)
 
@@ -127,10 +160,15 @@ def _mlp(path: str, mlp: nn.Sequential) -> _Places:
 
 def _cnn(path: str, cnn: nn.Sequential) -> _Places:
     for index, conv in enumerate(layer for layer in cnn if isinstance(layer, Conv)):
-        yield f"{path}conv_{index}/kernel", Place(conv.weight, lambda weight: weight.permute(2, 3, 1, 0))
-        yield f"{path}conv_{index}/bias", Place(conv.bias)
+        yield from _conv(f"{path}conv_{index}/", conv)
+
+
+def _conv(path: str, conv: Conv) -> _Places:
+    yield f"{path}kernel", Place(conv.weight, lambda weight: weight.permute(2, 3, 1, 0))
+    if conv.bias is not None:
+        yield f"{path}bias", Place(conv.bias)
 
 
 def _position(path: str, position: PositionEmbedding) -> _Places:
     yield from _dense(f"{path}dense_pe_0/", position.project)
-    yield f"{path}pos_embedding", Place(position.grid, lambda grid: grid[None])
+    yield f"{path}pos_embedding", Place(position.grid, lambda grid: grid[None], fixed=True)

@@ -1,56 +1,136 @@
-"""Strict loading of named arrays."""
+"""`load`: a model from any checkpoint that we read."""
 
-from collections.abc import Iterable, Mapping
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from statm_models.weights.flax_layout import flax_layout
+from statm_models.families import FAMILIES, Family
+from statm_models.presets import expect_known
+from statm_models.records import validated
+from statm_models.weights import stket_layout, torch_file
+from statm_models.weights.arrays import expect_names, load_weights
+from statm_models.weights.checkpoint import read_checkpoint
+from statm_models.weights.flax_file import implied_config, read_flax
+
+RESULT_NAME = "model.safetensors"
 
 
-@torch.no_grad()
-def load_weights(module: nn.Module, arrays: Mapping[str, Any]) -> None:
-    """Copy Flax weights into a model, a `STATM` block or a `SlotAttention` layer: all of them, or none.
+def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
+    """A model on the CPU, in evaluation mode. No code in the file is run.
 
     Args:
-        arrays: NumPy arrays or tensors by Flax path, such as "MLP_0/dense_mlp_0/kernel". The fixed `pos_embedding`
-            grids may be left out; if given, they must equal the model's.
+        path: one of our checkpoints, a file of the papers' authors, or a run's folder, of which the newest is taken.
+        overrides: settings that no weight depends on, such as `capacity` or `iterations`.
     """
-    layout = flax_layout(module)
-    weights = {name for name, place in layout.items() if isinstance(place.tensor, nn.Parameter)}
-    mismatches = {"missing": weights - arrays.keys(), "unexpected": arrays.keys() - layout.keys()}
-    if any(mismatches.values()):
-        found = "; ".join(f"{len(names)} {kind} ({_some(names)})" for kind, names in mismatches.items() if names)
-        raise ValueError(f"the arrays do not fit this {type(module).__name__}: {found}")
-    copies = []
-    for name, array in arrays.items():
-        target = layout[name].view(layout[name].tensor)
-        source = _converted(name, array, target)
-        if name in weights:
-            copies.append((target, source))
-        elif not torch.allclose(source, target, rtol=0, atol=8 * max(torch.finfo(target.dtype).eps, 2**-23)):
-            raise ValueError(f"{name} is not the fixed grid from -1 to 1 that this model uses")
-    for target, source in copies:
-        target.copy_(source)
+    file = checkpoint_in(Path(path))
+    with file.open("rb") as opened:
+        start = opened.read(40)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{file}: is a Git LFS pointer and not the checkpoint; run git lfs pull")
+    if start[8:9] == b"{" or file.suffix == ".safetensors":
+        checkpoint = read_checkpoint(file)
+        return _built(file, FAMILIES[checkpoint.header.family], checkpoint.header.config, overrides, checkpoint.weights)
+    if torch_file.is_torch_file(start):
+        kind, weights = torch_file.read_torch(file)
+        if kind == torch_file.DETECTOR:
+            return _detector(file, weights)
+        return _published(file, FAMILIES["stket"], stket_layout.implied_config, weights, overrides)
+    if file.suffix == ".flax" or b"\x81" <= start[:1] <= b"\x8f":
+        return _from_flax(file, overrides)
+    raise ValueError(f"{file}: is not a checkpoint; we read our .safetensors files and the papers' authors' files")
 
 
-def _converted(name: str, array: Any, target: Tensor) -> Tensor:
-    if not isinstance(array, Tensor):
-        array = np.asarray(array)
-        if array.dtype.kind == "f":
-            array = torch.from_numpy(array.astype(np.float64))
-    if not isinstance(array, Tensor) or not array.is_floating_point():
-        raise TypeError(f"{name} must hold floating-point numbers, got {array.dtype}")
-    if array.shape != target.shape:
-        raise ValueError(f"{name} must have shape {list(target.shape)}, got {list(array.shape)}")
-    source = array.to(target, copy=True)
-    if not source.isfinite().all():
-        raise ValueError(f"{name} has values that are not finite in {target.dtype}")
-    return source
+def load_detector(path: str | os.PathLike[str]) -> Any:
+    kind, weights = torch_file.read_torch(Path(path))
+    if kind != torch_file.DETECTOR:
+        raise ValueError(f"{path}: is a checkpoint of another model, and not of the detector")
+    return _detector(Path(path), weights)
 
 
-def _some(names: Iterable[str]) -> str:
-    ordered = sorted(map(str, names))
-    return ", ".join(ordered[:3] + ["..."] * (len(ordered) > 3))
+def _detector(file: Path, weights: Mapping[str, Tensor]) -> nn.Module:
+    from statm_models.stket.detector import Detector
+
+    with torch.device("meta"):
+        detector = Detector()
+    counters = {name: torch.tensor(0) for name in detector.state_dict() if name.endswith("num_batches_tracked")}
+    weights = {name: x.float() for name, x in weights.items()} | counters
+    with _naming(file):
+        expect_fit(detector, weights)
+    detector.load_state_dict(weights, assign=True)
+    return detector.freeze()
+
+
+def checkpoint_in(path: Path) -> Path:
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return path
+    if (path / RESULT_NAME).exists():
+        return path / RESULT_NAME
+    for pattern in ("checkpoint-*.safetensors", "ckpt-*.flax", "checkpoints-0/ckpt-*.flax"):
+        if files := by_number(path.glob(pattern)):
+            return files[-1]
+    raise FileNotFoundError(f"{path}: the folder holds no checkpoint")
+
+
+def by_number(files: Iterable[Path]) -> list[Path]:
+    numbered = [(int(match[1]), file) for file in files if (match := re.fullmatch(r"\w+?[-_](\d+)", file.stem))]
+    return [file for _, file in sorted(numbered)]
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def _published(file: Path, family: Family, implied: Callable, arrays: Mapping, overrides: Mapping[str, Any]) -> Any:
+    with _naming(file):
+        expect_known("this model", overrides, family.config)
+        model = _unfilled(family, asdict(implied(arrays)) | dict(overrides))
+        load_weights(model, arrays)
+    return model.eval()
+
+
+def _from_flax(file: Path, overrides: Mapping[str, Any]) -> nn.Module:
+    model = _published(file, FAMILIES["savi"], implied_config, read_flax(file), overrides)
+    if model.config.transformer_layers and "iterations" not in overrides:
+        message = "does not record its corrector's iterations, and SAVi++ was trained with 1 or 2; using 1"
+        warnings.warn(f"{file}: {message}. Set iterations to choose", stacklevel=3)
+    return model
+
+
+def _built(
+    file: Path, family: Family, config: Mapping[str, Any], overrides: Mapping[str, Any], weights: Mapping[str, Tensor]
+) -> nn.Module:
+    with _naming(file):
+        expect_known("this model", [*config, *overrides], family.config)
+        # Compared before anything is allocated, as the config may claim any size.
+        with torch.device("meta"):
+            expect_fit(_unfilled(family, {**config, **overrides}), weights)
+    model = _unfilled(family, {**config, **overrides})
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def _unfilled(family: Family, config: Mapping[str, Any]) -> nn.Module:
+    with torch.random.fork_rng([]):
+        return family.model(validated(family.config, config))
+
+
+def expect_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    expected = model.state_dict()
+    expect_names(model, expected.keys() - weights.keys(), weights.keys() - expected.keys())
+    for name, x in weights.items():
+        if x.shape != expected[name].shape:
+            raise ValueError(f"{name} must have shape {list(expected[name].shape)}, got {list(x.shape)}")

@@ -1,0 +1,65 @@
+"""`statm eval`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from statm_models.cli.options import (
+    Capacity,
+    Detector,
+    Device,
+    Json,
+    Overrides,
+    Precision,
+    Protocol,
+    Workers,
+    given,
+    parse_overrides,
+    print_json,
+)
+
+
+def evaluate(
+    checkpoints: Annotated[
+        list[Path], typer.Argument(help="Files or runs' folders. Several give a mean and its error.")
+    ],
+    data: Annotated[str, typer.Option(help="A data set's folder, or builtin:shapes.")],
+    split: Annotated[str | None, typer.Option(help="Such as test.", show_default="the paper's")] = None,
+    frames: Annotated[int | None, typer.Option(help="Score only the first so many.", show_default="all")] = None,
+    skip_first: Annotated[bool, typer.Option("--skip-first", help="Do not score the first frame.")] = False,
+    capacity: Capacity = None,
+    protocol: Protocol = None,
+    detector: Detector = None,
+    cache: Annotated[Path | None, typer.Option(help="For STKET: keep detector features here.")] = None,
+    overrides: Overrides = None,
+    batch_size: Annotated[int | None, typer.Option(help="Videos at once.", show_default=False)] = None,
+    precision: Precision = "float32",
+    device: Device = None,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Score checkpoints on every video of a split."""
+    changes = parse_overrides(overrides, capacity, protocol=protocol)
+    options = given(split=split, frames=frames, skip_first=skip_first or None, detector=detector, cache=cache)
+
+    from statm_models.evaluation import evaluate
+
+    how: dict[str, Any] = {"device": device, "precision": precision, "batch_size": batch_size, "workers": workers}
+    result = evaluate(checkpoints, data, overrides=changes, **how, **options)
+    if as_json:
+        return print_json(result)
+    errors = result.get("standard_error", {})
+    for name, value in result.items():
+        if isinstance(value, float):
+            print(f"{name}: {value:.4f}" + (f" +- {errors[name]:.4f}" if errors else ""))
+        elif not isinstance(value, dict | list):
+            print(f"{name}: {'undefined' if value is None else value}")
+    if "by_predicate" in result:
+        print("Recall by predicate at 50: with, semi and no constraint")
+        for name, count in result["triplets"].items():
+            recalls = (result["by_predicate"][f"{constraint}/R@50"][name] for constraint in ("with", "semi", "no"))
+            print(f"  {name:20}", *(f"{recall:.4f}" for recall in recalls), f"of {count:,}")
+    if errors:
+        print(f"Means and standard errors over {len(checkpoints)} checkpoints.")
+    print("Protocol", *(f"  {name}: {value}" for name, value in result["protocol"].items()), sep="\n")

@@ -1,0 +1,83 @@
+"""Action Genome as it lies on disk."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from statm_models.data.action_genome_names import OBJECTS, PREDICATES, plain
+from statm_models.data.plain_pickle import read_pickle
+from statm_models.metrics.recall import Graph
+
+PERSONS_FILE, OBJECTS_FILE = "annotations/person_bbox.pkl", "annotations/object_bbox_and_relationship.pkl"
+_KEY = re.compile(r"([\w-][\w.-]*)/(\d+)\.png")
+_CLASSES = {plain(name): number for number, name in enumerate(OBJECTS, 1)}
+_PREDICATES = {plain(name): number for number, name in enumerate(PREDICATES)}
+_RELATIONS = ("attention_relationship", "spatial_relationship", "contacting_relationship")
+_LEAST_FRAMES, _LEAST_SIDE = 3, 16
+
+
+class Annotated(NamedTuple):
+    name: str
+    frames: list[Path]
+    truth: Graph  # each frame's boxes start with the person's
+
+
+def is_action_genome(root: Path) -> bool:
+    return (root / "annotations").is_dir()
+
+
+def read_split(root: Path, split: str, drop_small: bool) -> list[Annotated]:
+    """Frames with a person and a visible object, in videos with three or more. SGCls and SGDet `drop_small`."""
+    if split not in ("train", "test"):
+        raise ValueError(f"Action Genome has the splits train and test, and no {split!r}")
+    persons, objects = (_read(root / name, (root / name).stat().st_mtime_ns) for name in (PERSONS_FILE, OBJECTS_FILE))
+    videos = defaultdict(list)
+    for key, entries in objects.items():
+        try:
+            if not (match := _KEY.fullmatch(key)):
+                raise ValueError("that is not the name of a frame")
+            if not entries or entries[0]["metadata"]["set"] != split:
+                continue
+            rows, person = list(_objects(entries, drop_small)), np.asarray(persons[key]["bbox"], np.float32)
+            if rows and len(person):
+                videos[match[1]].append((int(match[2]), key, person.reshape(-1, 4)[0], rows))
+        except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise ValueError(f"{root / 'annotations'}: frame {key!r:.80} is damaged: {cause}") from None
+    kept = sorted((name, sorted(frames, key=lambda frame: frame[0])) for name, frames in videos.items())
+    return [_annotated(root, name, frames) for name, frames in kept if len(frames) >= _LEAST_FRAMES]
+
+
+@lru_cache(2)
+def _read(path: Path, modified: int) -> Mapping[str, Any]:
+    if not isinstance(content := read_pickle(path), dict):
+        raise ValueError(f"{path}: holds no dictionary of frames")
+    return content
+
+
+def _objects(entries: list[dict], drop_small: bool) -> Iterator[tuple[list[float], int, list[int]]]:
+    for entry in entries:
+        if entry["visible"]:
+            x, y, width, height = np.asarray(entry["bbox"], np.float64).tolist()
+            if not drop_small or min(width, height) >= _LEAST_SIDE:
+                held = [_PREDICATES[plain(name)] for group in _RELATIONS for name in entry[group]]
+                yield [x, y, x + width, y + height], _CLASSES[plain(entry["class"])], held
+
+
+def _annotated(root: Path, name: str, frames: list[tuple]) -> Annotated:
+    boxes: list[tuple] = []
+    pairs, held = [], []
+    for number, (_, _, person, rows) in enumerate(frames):
+        pairs += [(len(boxes), len(boxes) + 1 + index) for index in range(len(rows))]
+        boxes += [(person, number, _CLASSES["person"]), *((box, number, label) for box, label, _ in rows)]
+        held += [predicates for _, _, predicates in rows]
+    targets = np.zeros((len(pairs), len(PREDICATES)), np.uint8)
+    targets[np.repeat(range(len(held)), list(map(len, held))), [number for each in held for number in each]] = 1
+    corners, box_frame, labels = zip(*boxes, strict=True)
+    truth = Graph(np.array(corners, np.float32), np.array(box_frame), np.array(labels), np.array(pairs), targets)
+    return Annotated(name, [root / "frames" / key for _, key, _, _ in frames], truth)

@@ -1,0 +1,106 @@
+"""A clip with its ground truth, the data sets that give clips, and SAVi's preprocessing."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_LEAST_CROP_AREA = 0.75
+
+
+class Crop(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Clip(NamedTuple):
+    video: Tensor  # [T, 3, H, W] in [0, 1]
+    counted: Tensor  # bool [T]; False for frames that only pad
+    boxes: Tensor | None = None  # [T, M, 4], (top, left, bottom, right) in [0, 1]; zeros where an object does not show
+    labels: Tensor | None = None  # uint8 [T, H, W]; 0 is the background and k the object of box k - 1
+    flow: Tensor | None = None  # [T, 2, H, W], backward, in pixels (down, right)
+    depth: Tensor | None = None  # [T, 1, H, W]
+
+    def padded(self, frames: int) -> "Clip":
+        if len(self.video) == frames:
+            return self
+        return Clip._make(x if x is None else torch.cat([x, x.new_zeros(frames - len(x), *x.shape[1:])]) for x in self)
+
+    def cropped(self, crop: Crop) -> "Clip":
+        rows, columns = slice(crop.top, crop.top + crop.height), slice(crop.left, crop.left + crop.width)
+        images = {name: getattr(self, name) for name in ("video", "labels", "flow", "depth")}
+        clip = self._replace(**{name: x[..., rows, columns] for name, x in images.items() if x is not None})
+        if self.boxes is None:
+            return clip
+        sides, corner, extent = (torch.tensor(2 * tuple(pair)) for pair in (self.video.shape[2:], crop[:2], crop[2:]))
+        boxes = ((self.boxes * sides - corner) / extent).clamp(0, 1)
+        return clip._replace(boxes=boxes * (boxes[..., 2:] > boxes[..., :2]).all(dim=2, keepdim=True))
+
+    def resized(self, size: int) -> "Clip":
+        """Bilinear, and with no antialiasing, as the published models were trained."""
+        height, width = self.video.shape[2:]
+        if height == width == size:
+            return self
+        video, flow, depth = (
+            x if x is None else functional.interpolate(x, size, mode="bilinear")
+            for x in (self.video, self.flow, self.depth)
+        )
+        if flow is not None:
+            flow *= torch.tensor([size / height, size / width])[:, None, None]
+        labels = (
+            None if self.labels is None else functional.interpolate(self.labels[None], size, mode="nearest-exact")[0]
+        )
+        return Clip._make((video, self.counted, self.boxes, labels, flow, depth))
+
+    def target(self, name: str) -> Tensor:
+        """What a model's output of that name should be: [T, channels, H, W]."""
+        if name == "rgb":
+            return self.video
+        return flow_to_rgb(getattr(self, name)) if name == "flow" else getattr(self, name).log1p()
+
+
+class Videos(ABC):
+    """One split of a data set."""
+
+    description: str
+    fingerprint: str  # changes if the videos or their order do
+    provides: frozenset[str]  # the optional fields of `Clip`
+    frames: int  # of a video, for evaluation
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
+        """That many frames with the `wanted` fields: the first ones or, given `rng`, a window for training."""
+
+
+def flow_to_rgb(flow: Tensor) -> Tensor:
+    """[..., 2, H, W] in pixels to 8-bit colours in [0, 1]: the hue is the direction, and still is white."""
+    rows, columns = flow.split(1, dim=-3)
+    saturation = (rows.hypot(columns) * (50 / math.hypot(*flow.shape[-2:]))).clamp_(max=1)
+    sixths = columns.atan2(rows) * (3 / math.pi) + 3
+    # Red falls away from hue 0, and green and blue from theirs.
+    lacking = torch.cat([2 - (sixths - 3).abs_(), (sixths - 2).abs_() - 1, (sixths - 4).abs_() - 1], dim=-3)
+    return (255.5 * (1 - lacking.clamp_(0, 1).mul_(saturation))).floor_().div_(255)
+
+
+def random_crop(height: int, width: int, rng: np.random.Generator) -> Crop:
+    """SAVi++'s: at least three quarters of the frame, with an aspect ratio from 3/4 to 4/3."""
+    for _ in range(100):
+        ratio = rng.uniform(3 / 4, 4 / 3)
+        tallest = min(height, math.ceil((width + 0.5) / ratio) - 1)
+        shortest = min(round(math.sqrt(0.08 * height * width / ratio)), tallest)
+        rows = int(rng.integers(shortest, tallest, endpoint=True))
+        columns = min(round(ratio * rows), width)
+        if rows * columns >= _LEAST_CROP_AREA * height * width:
+            top, left = rng.integers([max(height - rows, 1), max(width - columns, 1)]).tolist()
+            return Crop(top, left, rows, columns)
+    return Crop(0, 0, height, width)

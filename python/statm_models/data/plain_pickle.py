@@ -1,0 +1,74 @@
+"""Reads pickles of plain containers and NumPy numbers without running any code, NumPy's included.
+
+NumPy's own constructors would let a file forge pointers, through an array of objects.
+"""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_NUMBERS = {f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} - {"f1"} | {"b1"}
+MAX_BYTES = 4 << 30
+
+
+class _Dtype:
+    def __init__(self, name: str, *_: Any) -> None:
+        if name not in _NUMBERS:
+            raise ValueError(f"it holds an array of type {name!r:.20}")
+        self.name = name
+
+    def __setstate__(self, state: tuple) -> None:
+        self.order = ">" if state[1] == ">" else "<"
+
+
+def _numbers(data: Any, dtype: _Dtype, shape: Any = (), order: str = "C") -> np.ndarray:
+    if dtype.name not in _NUMBERS:
+        raise ValueError("it holds an array of another type than numbers")
+    data = data.encode("latin1") if isinstance(data, str) else data
+    return np.frombuffer(data, dtype.order + dtype.name).reshape(shape, order="F" if order == "F" else "C")
+
+
+class _Array:
+    """Becomes an array under `np.asarray`. Most of a file's arrays are never asked for."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: tuple) -> None:
+        self._state = state
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        _, shape, stored, fortran, data = self._state
+        return np.array(_numbers(data, stored, shape, "F" if fortran else "C"), dtype)
+
+
+_STAND_INS: dict[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: _numbers(data, dtype).item(),
+    ("numpy.core.numeric", "_frombuffer"): _numbers,
+    # How protocol 2 spells bytes.
+    ("_codecs", "encode"): lambda text, _: str.encode(text, "latin1"),
+    ("__builtin__", "bytes"): lambda: b"",
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (found := _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))) is None:
+            raise ValueError(f"it asks to run {module}.{name}")
+        # Wrapped, so that a file cannot set attributes on what later files will use.
+        return lambda *arguments: found(*arguments)
+
+
+def read_pickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")
+            return _Unpickler(file, encoding="latin1").load()
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise ValueError(f"{path}: not a readable pickle of plain data ({error})") from None

@@ -1,0 +1,55 @@
+"""Writing files so that a crash or a full disk leaves what was there before."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Gives a path beside `path` to write a file or folder at. It takes the name of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        if partial.is_file():
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def expect_free(path: Path) -> None:
+    """Fail before the work is done, and not after it."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"{path}: exists already; remove it, or choose another output")
+    path.absolute().parent.mkdir(parents=True, exist_ok=True)
+
+
+class GrowingArray:
+    """A .npy file whose length is not known at first. NumPy leaves room in the header for that."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._length = file, 0
+
+    def extend(self, rows: np.ndarray) -> None:
+        self._length += len(rows)
+        header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (self._length, *rows.shape[1:])}
+        self._file.seek(0)
+        np.lib.format.write_array_header_1_0(self._file, header)
+        self._file.seek(0, os.SEEK_END)
+        self._file.write(rows.tobytes())

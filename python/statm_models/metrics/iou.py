@@ -1,0 +1,50 @@
+"""The mean intersection over union of a video's objects. The background is not one of them."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from statm_kernels.ops.checks import expect_mask
+from statm_models.metrics.overlaps import overlaps
+
+
+def miou(true: Tensor, predicted: Tensor, counted: Tensor | None = None, *, hinted: Tensor | None = None) -> Tensor:
+    """One float64 score per video, [B]: the mean over its visible objects, each with its frames pooled.
+
+    Args:
+        true, predicted, counted: as for `ari`.
+        hinted: bool [B, K], the objects that the model was shown. Only they are scored, object k against slot k.
+            Without it, objects are matched to slots for the largest total.
+
+    The score is NaN for a video with no object to score.
+    """
+    if hinted is not None:
+        expect_mask("hinted", hinted, "BK", hinted.new_empty(len(true), hinted.shape[-1]))
+    tables = enumerate(overlaps(true, predicted, counted))
+    scores = [mean_iou(table, None if hinted is None else hinted[video].cpu().numpy()) for video, table in tables]
+    return torch.tensor(scores, dtype=torch.float64)
+
+
+def mean_iou(table: np.ndarray, hinted: np.ndarray | None) -> float:
+    visible = 1 + np.flatnonzero(table[1:].sum(axis=1))
+    objects = visible if hinted is None else np.intersect1d(visible, 1 + np.flatnonzero(hinted))
+    if not len(objects):
+        return math.nan
+    if hinted is None:
+        return matched_iou(table) / len(objects)
+    predicted = objects[objects < table.shape[1]]
+    return float(_ious(table)[predicted, predicted].sum()) / len(objects)
+
+
+def matched_iou(table: np.ndarray) -> float:
+    """The largest total that a one-to-one matching of objects to slots reaches."""
+    from scipy.optimize import linear_sum_assignment
+
+    ious = _ious(table)[1:]
+    return float(ious[linear_sum_assignment(ious, maximize=True)].sum())
+
+
+def _ious(table: np.ndarray) -> np.ndarray:
+    return table / np.maximum(table.sum(axis=1, keepdims=True) + table.sum(axis=0) - table, 1)

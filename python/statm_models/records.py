@@ -1,0 +1,16 @@
+"""Dataclasses from untrusted values, such as a command line's or a file's."""
+
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+
+def validated(kind: Any, values: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if "error" in first.get("ctx", {}):  # raised by the dataclass itself
+            raise ValueError(str(first["ctx"]["error"])) from None
+        place = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{place}: {first['msg'].lower()}, got {first['input']!r:.100}") from None

@@ -1,0 +1,22 @@
+"""How a SAVi model is trained."""
+
+from dataclasses import dataclass
+
+from statm_kernels.ops.checks import expect_choice
+from statm_models.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class SAViSettings(Settings):
+    """The defaults are the paper's."""
+
+    # None is 5,000 steps, or a twentieth of a shorter run than the paper's.
+    warmup_steps: int | None = None
+    frames: int = 6
+    # SAVi++'s random crop.
+    crop: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        expect_choice("frames", self.frames, range(1, 1025))
+        expect_choice("warmup_steps", self.warmup_steps or 0, range(2**31))

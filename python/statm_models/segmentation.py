@@ -1,0 +1,150 @@
+"""`segment`: track the objects of a video of any length and shape, and write what was found."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from statm_models.data.video import Frame, count_frames, iter_frames, squeezed
+from statm_models.data.video_writer import video_writer
+from statm_models.devices import device_named, inference
+from statm_models.files import GrowingArray, atomic, expect_free
+from statm_models.pictures import palette
+from statm_models.progress import log, tracked
+from statm_models.savi.model import SAVi, Tracks
+from statm_models.weights.load import load
+
+FORMAT_VERSION = 1
+# In place of an unlimited memory: the longest that the paper evaluates.
+DEFAULT_CAPACITY = 24
+_MAX_BOXES = 255  # labels are bytes
+_CHUNK_FRAMES, _CHUNK_PIXELS = 8, 1 << 24
+
+
+def segment(
+    checkpoint: str | os.PathLike[str],
+    video: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    boxes: Sequence[Sequence[float]] | Tensor | None = None,
+    masks: str | os.PathLike[str] | None = None,
+    attention: bool = False,
+    device: str | None = None,
+    precision: str = "float32",
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Write an overlay video, masks and slots into the new folder `out`, in constant memory. Returns its summary.
+
+    Args:
+        boxes: first-frame (top, left, bottom, right) in [0, 1]. A model that needs them and gets none uses a grid.
+        masks: for a model that starts from masks, a PNG of the first frame whose value k marks object k.
+        attention: also write the corrector's attention maps.
+        overrides: for `load`.
+    """
+    target, folder = device_named(device), Path(out or f"{Path(video).resolve().stem}-segmented")
+    model = load(checkpoint, **overrides).to(target)
+    if not hasattr(model, "track"):
+        raise ValueError(
+            f"{checkpoint}: is a checkpoint of another model, {type(model).__name__}, which finds no masks"
+        )
+    if "capacity" not in overrides:
+        model.predictor.capacity = model.predictor.capacity or DEFAULT_CAPACITY
+    frames, hints = iter_frames(video), _hints(model, boxes, masks, target)
+    expect_free(folder)
+    with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
+        writer, state = _Writer(partial, stack, attention), None
+        for chunk in _chunks(tracked(frames, "Segmenting", count_frames(video))):
+            size = model.config.size
+            clip = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk]).to(target)[None] / 255
+            tracks = model.track(clip, **(hints if state is None else {"state": state}), return_attention=attention)
+            writer.add(chunk, tracks, model.masks(tracks)[0])
+            state = tracks.state
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "frames": writer.frames,
+            "height": chunk[0].pixels.shape[1],
+            "width": chunk[0].pixels.shape[2],
+            "slots": tracks.slots.shape[2],
+            "boxes": hints["boxes"][0].tolist() if "boxes" in hints else None,
+            "capacity": model.predictor.capacity,
+        }
+        (partial / "summary.json").write_text(json.dumps(summary, indent=1))
+    return {"folder": str(folder)} | summary
+
+
+def _hints(model: SAVi, boxes: Any, masks: Any, device: torch.device) -> dict[str, Tensor]:
+    kind = model.config.first_slots
+    hints = {} if masks is None else {"masks": _read_masks(Path(masks), model.config.size).to(device)}
+    if boxes is None and masks is None and kind in ("boxes", "centres"):
+        log.info("this model starts from boxes and none were given, so its slots start on a 3x3 grid")
+        corners = torch.cartesian_prod(*[torch.arange(3) / 3] * 2)
+        boxes = torch.cat([corners + 1 / 24, corners + 7 / 24], dim=1)
+    if boxes is not None:
+        try:
+            hints["boxes"] = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, len(boxes), 4)
+        except (ValueError, TypeError, RuntimeError):
+            raise ValueError("boxes must be a list of (top, left, bottom, right), four numbers each") from None
+        if len(boxes) > _MAX_BOXES:
+            raise ValueError(f"{len(boxes):,} boxes exceed the limit of {_MAX_BOXES}")
+    if kind == "masks" and masks is None:
+        raise ValueError("this model starts from the first frame's masks; give them as a PNG")
+    return hints
+
+
+def _read_masks(path: Path, size: int) -> Tensor:
+    with Image.open(path, formats=["PNG"]) as image:
+        if image.mode not in ("1", "L", "P"):
+            raise ValueError(f"{path}: must be a grey or palette PNG of object numbers, not {image.mode}")
+        small = image.resize((size, size), Image.Resampling.NEAREST)
+        labels = torch.tensor(np.asarray(small).astype(np.int64))
+    # A black and white mask marks its one object with 255.
+    labels = labels // 255 if labels.unique().tolist() == [0, 255] else labels
+    return (labels == torch.arange(1, int(labels.max()) + 1)[:, None, None])[None]
+
+
+def _chunks(frames: Iterator[Frame]) -> Iterator[list[Frame]]:
+    for first in frames:
+        yield [first, *islice(frames, min(_CHUNK_FRAMES - 1, _CHUNK_PIXELS // first.pixels[0].numel()))]
+
+
+class _Writer:
+    def __init__(self, folder: Path, stack: ExitStack, attention: bool) -> None:
+        self._masks, self.frames = folder / "masks", 0
+        self._masks.mkdir(parents=True)
+        self._overlay = stack.enter_context(video_writer(folder / "overlay.mp4"))
+        names = ["slots", "attention"] if attention else ["slots"]
+        self._arrays = {name: GrowingArray(stack.enter_context((folder / f"{name}.npy").open("wb"))) for name in names}
+
+    def add(self, frames: list[Frame], tracks: Tracks, masks: Tensor) -> None:
+        for name, array in self._arrays.items():
+            array.extend(getattr(tracks, name)[0].float().cpu().numpy())
+        colours = palette(masks.shape[1]).numpy().tobytes()
+        for frame, shares in zip(frames, masks, strict=True):
+            labels = Image.fromarray(_enlarged_labels(shares.float(), *frame.pixels.shape[1:]).cpu().numpy())
+            labels.putpalette(colours)
+            labels.save(self._masks / f"{self.frames:06}.png", bits=8, compress_level=1)
+            self._overlay(
+                frame.pixels // 2 + torch.from_numpy(np.asarray(labels.convert("RGB")) // 2).movedim(2, 0),
+                frame.seconds,
+            )
+            self.frames += 1
+
+
+def _enlarged_labels(masks: Tensor, height: int, width: int) -> Tensor:
+    """The argmax of masks [N, size, size] at the video's size, one mask at a time, as frames may be huge."""
+    best = masks.new_full((height, width), -1)
+    labels = torch.zeros_like(best, dtype=torch.uint8)
+    for slot in masks.max(dim=0).indices.unique().tolist():
+        mask = functional.interpolate(masks[None, slot, None], (height, width), mode="bilinear")[0, 0]
+        labels.masked_fill_(mask > best, slot)
+        torch.maximum(best, mask, out=best)
+    return labels

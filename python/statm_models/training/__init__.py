@@ -1,0 +1,1 @@
+"""One trainer for every model family. A family gives it a `Task`."""

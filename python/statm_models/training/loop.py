@@ -1,0 +1,203 @@
+"""The training loop, on Lightning. Checkpoints are our own, as Lightning's are pickles."""
+
+import logging
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorboard  # noqa: F401  # so that its absence is named
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from statm_models.devices import inference, reseed
+from statm_models.loading import STOP_SIGNALS, read_ahead
+from statm_models.progress import log, progress_bar
+from statm_models.training.order import Order
+from statm_models.training.run_folder import RunFolder, restore_optimizer
+from statm_models.training.task import Task
+from statm_models.weights.checkpoint import Progress
+
+_POINTS_PER_CURVE = 2000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a run is carried out. None of it changes the weights beyond rounding."""
+
+    device: torch.device
+    workers: int
+    checkpoint_every: int
+
+
+class Loop(LightningModule):
+    def __init__(
+        self, task: Task, order: Order, plan: Plan, folder: RunFolder, progress: Progress, moments: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__()
+        self.model, self.task, self.order, self.plan, self.folder = task.model, task, order, plan, folder
+        self.progress, self.loss, self.stop_signal = progress, float("nan"), 0
+        self._moments, self._received, self._stack = moments, 0, ExitStack()
+        self._parts: list[dict[str, Tensor]] = []
+        self._curves: dict[str, float] = {}
+        self._writer: SummaryWriter | None = None
+        self._show: Callable = lambda **_: None
+
+    def run(self) -> None:
+        device, ranks = self.plan.device, self.order.ranks
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
+        with self._stack, _quiet_lightning(), _deterministic(device):
+            Trainer(
+                accelerator=device.type,
+                devices=per_node if ranks > 1 or device.type == "cpu" else [device.index or 0],
+                num_nodes=ranks // per_node,
+                strategy=DDPStrategy(find_unused_parameters=True) if ranks > 1 else "auto",
+                # Named, so that Lightning does not take a Slurm job's tasks for ranks.
+                plugins=[TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()],
+                precision="bf16-mixed" if self.task.settings.precision == "bfloat16" else "32-true",
+                accumulate_grad_batches=self.order.accumulate,
+                max_epochs=1,
+                barebones=True,
+                use_distributed_sampler=False,
+            ).fit(self)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self._optimizer = self.task.optimizer()
+        restore_optimizer(self._optimizer, self.model, self._moments)
+        self._moments = {}
+        return self._optimizer
+
+    def train_dataloader(self) -> "_Sized":
+        # After Lightning has set its own handler, which would exit without saving. It restores the original ones.
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            signal.signal(number, lambda received, _: setattr(self, "_received", received))
+        count = (self.task.steps - self.progress.step) * self.order.accumulate
+        batches = read_ahead(self.order.batch, count, self.plan.workers, self.plan.device)
+        return _Sized(self._stack.enter_context(closing(batches)), count)
+
+    def on_train_start(self) -> None:
+        if self.order.rank == 0:
+            # Points past the checkpoint are of steps that are about to be taken again.
+            self._writer = self._stack.enter_context(
+                SummaryWriter(self.folder.curves, purge_step=self.progress.step + 1)
+            )
+            self._show = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
+        self._logged = self.progress.step, time.perf_counter()
+
+    def training_step(self, batch: Any, part: int) -> Tensor:
+        reseed(self.order.model_seed(part), self.device)
+        losses = self.task.losses(batch, self.progress.step)
+        self._parts.append({name: loss.detach() for name, loss in losses.items()})
+        return torch.stack(list(losses.values())).sum()
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [p for p in self.model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters], self.task.norm_order, foreach=True)
+        # One exchange and one read of the device a step: all ranks then see the same loss, and stop together.
+        parts, self._parts = self._parts, []
+        losses = torch.stack([loss.float() for part in parts for loss in part.values()]).view(len(parts), -1).mean(0)
+        shared = torch.cat([losses, norm[None], norm.new_full([1], bool(self._received))])
+        *means, size, stops = self.trainer.strategy.reduce(shared, reduce_op="mean").tolist()
+        self.loss, self.stop_signal = sum(means), self._received or signal.SIGTERM if stops else 0
+        if not abs(self.loss + size) < float("inf"):
+            raise FloatingPointError(self._diverged(size))
+        if self.task.settings.max_grad_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.task.settings.max_grad_norm, norm, foreach=True)
+        rates = self.task.rates(self.progress.step, self.progress.scores)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        self._curves = {f"loss/{name}": mean for name, mean in zip(parts[0], means, strict=True)}
+        self._curves |= {"loss/total": self.loss, "gradient_norm": size, "learning_rate": rates[0]}
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, part: int) -> None:
+        if (part + 1) % self.order.accumulate:
+            return
+        task, step = self.task, self.progress.step + 1
+        self.progress, last = replace(self.progress, step=step), step == task.steps
+        validates = task.validates_at(step)
+        if validates:
+            with self._evaluating():
+                score = self.trainer.strategy.broadcast(task.validate(self.device))
+            self.progress = replace(self.progress, scores=[*self.progress.scores, score])
+            self._curves["validation"] = score
+        self.trainer.should_stop = bool(self.stop_signal)
+        if self._writer is None:
+            return
+        self._show(completed=step, description=f"Training, loss {self.loss:.4g}")
+        if validates or last or step % max(task.steps // _POINTS_PER_CURVE, 1) == 0:
+            for name, value in self._curves.items():
+                self._writer.add_scalar(name, value, step)
+        if validates or last or self.stop_signal or step % self.plan.checkpoint_every == 0:
+            self.folder.save(self.model, self._optimizer, self.progress)
+            self.folder.update_result(self.task, self.progress)
+            self._report(batch, self._writer)
+
+    def _report(self, batch: Any, writer: SummaryWriter) -> None:
+        step, now = self.progress.step, time.perf_counter()
+        rate, self._logged = (step - self._logged[0]) / (now - self._logged[1]), (step, now)
+        log.info(f"saved step {step:,} of {self.task.steps:,}; loss {self.loss:.4g}, {rate:.3g} steps a second")
+        if not self.stop_signal:
+            with self._evaluating():
+                for name, picture in self.task.pictures(batch).items():
+                    writer.add_image(name, picture, step)
+        writer.flush()
+
+    def _diverged(self, norm: float) -> str:
+        step = self.progress.step
+        good = [file for file in self.folder.checkpoints() if file != self.folder.checkpoint(step)]
+        kept = f"the last good checkpoint is {good[-1]}" if good else "there is no checkpoint before it"
+        return f"stopped at step {step + 1:,}, whose loss is {self.loss:g} and gradient norm {norm:g}; {kept}"
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with inference(self.device, self.task.settings.precision):
+            yield
+        self.model.train()
+
+
+@dataclass
+class _Sized:
+    items: Iterator
+    count: int
+
+    def __iter__(self) -> Iterator:
+        return self.items
+
+    def __len__(self) -> int:
+        return self.count
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """It reports on choices that are made here, and that a user cannot change."""
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
+def _deterministic(device: torch.device) -> Iterator[None]:
+    """A resumed run can only equal an unbroken one if no kernel adds in an order of its own."""
+    before = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode(before[0] or "warn")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        torch.utils.deterministic.fill_uninitialized_memory = before[1]  # type: ignore[attr-defined]

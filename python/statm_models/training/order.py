@@ -1,0 +1,46 @@
+"""Which examples make which batch. That follows from the seed and the step, so resuming needs no loader state."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from statm_models.training.task import Examples
+
+_ORDER, _EXAMPLE, _MODEL = range(3)  # independent random streams
+
+
+@dataclass(frozen=True)
+class Order:
+    """Training reads one endless list: each pass over the examples, shuffled anew. Ranks take disjoint runs of it."""
+
+    examples: Examples
+    seed: int
+    batch_size: int
+    first_step: int = 0
+    accumulate: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def positions(self, part: int) -> range:
+        """In that list, of this rank's `part`-th batch since `first_step`."""
+        size = self.batch_size // (self.accumulate * self.ranks)
+        start = self.first_step * self.batch_size + (part * self.ranks + self.rank) * size
+        return range(start, start + size)
+
+    def batch(self, part: int) -> Any:
+        examples, count = [], len(self.examples)
+        for position in self.positions(part):
+            index = int(_shuffled(self.seed, position // count, count)[position % count])
+            examples.append(self.examples.example(index, np.random.default_rng([_EXAMPLE, self.seed, position])))
+        return self.examples.collate(examples)
+
+    def model_seed(self, part: int) -> int:
+        """For the model's dropout and noise."""
+        return int(np.random.SeedSequence([_MODEL, self.seed, self.positions(part).start]).generate_state(1)[0])
+
+
+@lru_cache(2)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([_ORDER, seed, epoch]).permutation(count)

@@ -1,0 +1,90 @@
+"""A run's folder: what run it is, its checkpoints and its result."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from statm_models.files import PARTIAL_SUFFIX, atomic, remove
+from statm_models.training.task import Task
+from statm_models.weights.checkpoint import Progress, save
+from statm_models.weights.load import RESULT_NAME, by_number
+
+FORMAT_VERSION = 1
+# The newest may hold the weights that make the next loss non-finite.
+_KEPT_CHECKPOINTS = 2
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.result, self.cache = path, path / RESULT_NAME, path / "cache"
+        self.curves, self._record, self._lock = path / "tensorboard", path / "run.json", path / ".lock"
+
+    def expect(self, identity: Mapping[str, Any]) -> None:
+        """Raise unless the folder is free, or holds a run that agrees with `identity`."""
+        entries = set(self.path.iterdir()) if self.path.exists() else set()
+        if self._record not in entries:
+            if any(entry.suffix != PARTIAL_SUFFIX for entry in entries - {self.cache, self._lock}):
+                raise FileExistsError(f"{self.path}: is not empty, and is not a run's folder; choose another output")
+            return
+        try:
+            stored = dict(json.loads(self._record.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._record}: is damaged ({error})") from None
+        for name, value in json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity})).items():
+            if stored.get(name) != value:
+                raise FileExistsError(
+                    f"{self.path}: holds another run, whose {name} is {stored.get(name)!r} and not {value!r}; "
+                    "choose another output, or repeat that run's command to resume it"
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._lock).acquire(timeout=0)
+        except Timeout:
+            raise FileExistsError(f"{self.path}: another process is training there") from None
+        with lock:
+            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+                remove(leftover)
+            yield
+
+    def record(self, identity: Mapping[str, Any]) -> None:
+        with atomic(self._record) as partial:
+            partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=1))
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return by_number(self.path.glob("checkpoint-*.safetensors"))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step:07}.safetensors"
+
+    def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        moments = {f"{names[p]}/{key}": x for p, state in optimizer.state.items() for key, x in state.items()}
+        save(model, self.checkpoint(progress.step), progress=progress, optimizer=moments)
+        for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
+            old.unlink()
+
+    def update_result(self, task: Task, progress: Progress) -> None:
+        """Write the model if it is the best or, without validation, the last. A resumed run asks again."""
+        best = task.validates_at(progress.step) and progress.scores[-1] == max(progress.scores)
+        if best if task.validates else progress.step == task.steps:
+            save(task.model, self.result, progress=progress)
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, moments: Mapping[str, Tensor]) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    indices = {names[p]: i for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    stored = optimizer.state_dict()
+    for path, x in moments.items():
+        name, _, key = path.rpartition("/")
+        stored["state"].setdefault(indices[name], {})[key] = x.clone()
+    optimizer.load_state_dict(stored)

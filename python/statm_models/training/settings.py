@@ -1,0 +1,36 @@
+"""What a training run is, apart from its model and data."""
+
+import math
+from dataclasses import dataclass
+
+from statm_kernels.ops.checks import expect_choice, expect_positive
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything here changes the weights, so a run can only be resumed with the same values. Families add to it."""
+
+    steps: int | None = 100_000
+    # Passes over the data, used if `steps` is None.
+    epochs: int = 1
+    # Of one update, over all ranks and accumulated parts.
+    batch_size: int = 32
+    learning_rate: float = 2e-4
+    # None leaves gradients unclipped.
+    max_grad_norm: float | None = 0.05
+    seed: int = 0
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        expect_positive(steps=1 if self.steps is None else self.steps, epochs=self.epochs, batch_size=self.batch_size)
+        expect_choice("seed", self.seed, range(2**32))
+        expect_choice("precision", self.precision, ("float32", "bfloat16"))
+        for name in ("learning_rate", "max_grad_norm"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, got {value}")
+
+
+def warm_cosine(step: int, warmup: int, steps: int, floor: float = 0.0) -> float:
+    """The share of the peak rate: a line up from `floor`, then half a cosine back to it."""
+    share = step / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / max(steps - warmup, 1))) / 2
+    return floor + (1 - floor) * share

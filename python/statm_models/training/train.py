@@ -1,0 +1,147 @@
+"""`train`: start a run, or resume it."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_models.devices import device_named, seeded
+from statm_models.families import family_of
+from statm_models.loading import default_workers
+from statm_models.presets import Preset, expect_known, preset_named
+from statm_models.progress import log
+from statm_models.records import validated
+from statm_models.training.order import Order
+from statm_models.training.run_folder import RunFolder
+from statm_models.training.task import Task
+from statm_models.weights.checkpoint import Progress, read_checkpoint
+from statm_models.weights.load import expect_fit, load
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    checkpoint: Path  # the result of a finished run; otherwise the newest
+    step: int
+    steps: int
+    loss: float | None  # of the last step that this call took
+    stop_signal: int  # that ended it early, or 0
+
+
+def train(
+    preset: str,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    accumulate: int = 1,
+    workers: int | None = None,
+    checkpoint_every: int = 1000,
+    cache: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> Run:
+    """Train a preset in the folder `out`, `runs/PRESET` by default. The same call again resumes it.
+
+    Under torchrun, each process makes this call. SIGTERM and Ctrl-C save a checkpoint, and then it returns.
+
+    Args:
+        weights: a checkpoint to start from.
+        accumulate: the parts that each rank's share of a batch is split into.
+        workers: loader processes for each rank.
+        cache: a folder for decoded videos and detector features, which runs can share; `out/cache` by default.
+        overrides: fields of the preset's config and training settings.
+    """
+    chosen, target = preset_named(preset), device_named(device)
+    family, data = family_of(chosen.config), os.fspath(data)
+    rank, ranks, local_ranks = _ranks()
+    expect_known(preset, overrides, *chosen)
+    expect_positive(accumulate=accumulate, checkpoint_every=checkpoint_every)
+    expect_choice("workers", workers or 0, range(1025))
+    defaults = family.task.defaults_for(_overridden(chosen, overrides).config, data)
+    config, settings = _overridden(chosen, defaults | overrides)
+    if settings.batch_size % (ranks * accumulate):
+        raise ValueError(f"batch_size {settings.batch_size} does not divide among {ranks} ranks x {accumulate} parts")
+    if target.type == "cuda" and ranks > 1:
+        target = device_named(f"cuda:{os.environ['LOCAL_RANK']}")
+
+    folder = RunFolder(Path(out or Path("runs", preset)))
+    identity = {"preset": preset, **asdict(config), **asdict(settings), "weights": weights and os.fspath(weights)}
+    folder.expect(identity)
+    with seeded(settings.seed, target):
+        model = family.model(config)
+        if weights and not folder.checkpoints():
+            _take_weights(model, load(weights).state_dict(), weights)
+        with folder.locked() if rank == 0 else nullcontext():
+            task: Task = family.task(model, settings, data, Path(cache or folder.cache), target)
+            digest = hashlib.sha256(task.examples.fingerprint.encode(errors="replace")).hexdigest()[:12]
+            identity["data"] = f"{task.examples.description} ({digest})"
+            folder.expect(identity)
+            progress, moments = _resume(task, folder, fresh=not weights)
+            if rank == 0:
+                folder.record(identity)
+                if progress.step:
+                    folder.update_result(task, progress)
+                start = "finished at" if progress.step == task.steps else "resuming at" if progress.step else "from"
+                log.info(f"{preset} on {task.examples.description}: {start} step {progress.step:,} of {task.steps:,}")
+            if progress.step == task.steps:
+                return Run(folder.path, folder.result, task.steps, task.steps, None, 0)
+
+            from statm_models.training.loop import Loop, Plan  # Lightning takes seconds, which a refusal need not wait
+
+            order = Order(task.examples, settings.seed, settings.batch_size, progress.step, accumulate, rank, ranks)
+            plan = Plan(target, default_workers(target, local_ranks) if workers is None else workers, checkpoint_every)
+            loop = Loop(task, order, plan, folder, progress, moments)
+            del moments
+            loop.run()
+    step = loop.progress.step
+    if step == task.steps:
+        return Run(folder.path, folder.result, step, step, loop.loss, 0)
+    return Run(folder.path, folder.checkpoint(step), step, task.steps, loop.loss, int(loop.stop_signal))
+
+
+def _ranks() -> tuple[int, int, int]:
+    """This process's rank, the number of ranks, and the number on this node."""
+    if not torch.distributed.is_torchelastic_launched():
+        return 0, 1, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def _overridden(preset: Preset, overrides: Mapping[str, Any]) -> Preset:
+    overrides = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in overrides.items()}
+    if "epochs" in overrides:
+        overrides = {"steps": None, **overrides}
+    return Preset._make(
+        validated(type(part), {name: overrides.get(name, value) for name, value in asdict(part).items()})
+        for part in preset
+    )
+
+
+def _resume(task: Task, folder: RunFolder, fresh: bool) -> tuple[Progress, dict[str, torch.Tensor]]:
+    """Load the newest checkpoint, if there is one. Gives its progress and its optimizer's state."""
+    if not (files := folder.checkpoints()):
+        # Its checkpoints may have been deleted for their size. Training it again would replace the result.
+        if folder.result.exists():
+            raise FileExistsError(f"{folder.path}: holds a trained model and no checkpoint; choose another output")
+        if fresh:
+            task.initialize()
+        return Progress(), {}
+    checkpoint = read_checkpoint(files[-1])
+    if checkpoint.header.progress is None or not checkpoint.optimizer:
+        raise ValueError(f"{files[-1]}: holds no optimizer state, so the run cannot go on from it")
+    _take_weights(task.model, checkpoint.weights, files[-1])
+    return checkpoint.header.progress, checkpoint.optimizer
+
+
+def _take_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], source: object) -> None:
+    try:
+        expect_fit(model, weights)
+    except ValueError as error:
+        raise ValueError(f"{source}: is a checkpoint of another model; {error}") from None
+    model.load_state_dict(weights)

@@ -1,0 +1,102 @@
+"""Our checkpoint files: safetensors, with a JSON header under the metadata key "statm"."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from statm_models.families import FAMILIES, family_of
+from statm_models.files import atomic
+from statm_models.records import validated
+
+FORMAT_VERSION = 1
+_OPTIMIZER = "optimizer/"
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0  # updates done
+    scores: list[float] = field(default_factory=list)  # of each validation so far
+
+
+@dataclass(frozen=True)
+class Header:
+    format_version: int
+    family: str
+    config: dict[str, Any]
+    crc32: int  # of the tensors' bytes, in the order of their names
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    header: Header
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]  # by "parameter name/state name"
+
+
+def save(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    progress: Progress | None = None,
+    optimizer: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Write a model from `create` or `load`, with its config. The file is replaced whole or not at all."""
+    family = family_of(getattr(model, "config", None))
+    tensors = {**model.state_dict(), **{_OPTIMIZER + name: x for name, x in (optimizer or {}).items()}}
+    tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    for name, x in tensors.items():
+        if not x.isfinite().all():
+            raise FloatingPointError(f"{name} is not finite, so {path} was not written")
+    header = Header(FORMAT_VERSION, family.name, asdict(model.config), _checksum(tensors), progress)
+    with atomic(Path(path)) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would make the file private
+        try:
+            save_file(tensors, partial, {"statm": json.dumps(asdict(header))})
+        except SafetensorError as error:
+            raise OSError(f"{path}: could not be written ({error})") from None
+        partial.chmod(mode)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            header = _header((file.metadata() or {}).get("statm"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{path}: not a readable checkpoint ({error})") from None
+    if _checksum(tensors) != header.crc32:
+        raise ValueError(f"{path}: is damaged; its tensors do not match their checksum")
+    optimizer = {name.removeprefix(_OPTIMIZER): x for name, x in tensors.items() if name.startswith(_OPTIMIZER)}
+    return Checkpoint(header, {name: x for name, x in tensors.items() if not name.startswith(_OPTIMIZER)}, optimizer)
+
+
+def _header(text: str | None) -> Header:
+    values = json.loads(text or "null")
+    if not isinstance(values, dict):
+        raise ValueError("it holds another program's tensors, with no config of ours")
+    if values.get("format_version") != FORMAT_VERSION:
+        raise ValueError(
+            f"its format is version {values.get('format_version')}, and this release reads {FORMAT_VERSION}"
+        )
+    header = validated(Header, values)
+    if header.family not in FAMILIES:
+        raise ValueError(f"it holds a model of the unknown family {header.family!r}")
+    return header
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
