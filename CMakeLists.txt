@@ -15,8 +15,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   link_libraries(OpenMP::OpenMP_CXX)
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/bind_block.cpp csrc/bind_ragged.cpp csrc/bind_slot.cpp
-                    csrc/bind_time_space.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/bind_block.cpp csrc/bind_image.cpp csrc/bind_ragged.cpp
+                    csrc/bind_slot.cpp csrc/bind_time_space.cpp)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/kernels/table.cpp)

@@ -13,7 +13,7 @@ from bench.suites import SUITES
 from statm_kernels.diagnostics import environment
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS, TEST_SECONDS = 460, 200
+TOTAL_SECONDS, TEST_SECONDS, TABLE3_SECONDS = 580, 200, 60
 
 
 def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
@@ -38,6 +38,8 @@ def main() -> int:
 
     workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"] if on_gpu else []
     passed = {"tests": run_stage("tests", ["pytest", "-q", "-m", "gpu", "--tb=short", *workers], TEST_SECONDS, out)}
+    table3 = ["bench.table3", *([] if on_gpu else ["--videos", "1", "--frames", "1"])]
+    passed["table3"] = run_stage("table3", table3, TABLE3_SECONDS, out)
     size = ["--size", "short"] if on_gpu else ["--size", "toy", "--no-compile"]
     for index, name in enumerate(SUITES):
         seconds = (deadline - time.time()) / (len(SUITES) - index)

@@ -107,7 +107,10 @@ def _measure(name: str, case: Case, device: torch.device, compiled: bool, timed:
     }
     for mode in ("eager", "graph") if device.type == "cuda" else ("eager",):
         timings = time_interleaved(
-            contest.calls, device, graphs=mode == "graph", seconds=0.02 if device.type == "cuda" else 0.08
+            contest.calls,
+            device,
+            graphs=contest.calls.keys() - contest.ungraphed if mode == "graph" else (),
+            seconds=0.02 if device.type == "cuda" else 0.08,
         )
         row["microseconds"][mode] = {who: round(timing.seconds * 1e6, 2) for who, timing in timings.items()}
         row["spread"][mode] = round(timings["ours"].spread, 3)

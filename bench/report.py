@@ -26,7 +26,9 @@ def speedup(row: Row, mode: str, shown: bool = False) -> float:
 
 
 def memory_share(row: Row) -> float:
-    return row["peak_bytes"]["ours"] / min(peak for who, peak in row["peak_bytes"].items() if _is_shown(row, who))
+    return row["peak_bytes"]["ours"] / min(
+        peak for who, peak in row["peak_bytes"].items() if who != "ours" and _is_shown(row, who) == bool(row["shown"])
+    )
 
 
 def _rate(row: Row, amount: str) -> float:
@@ -74,7 +76,8 @@ def summary(rows: list[Row], groups: Sequence[str]) -> str:
             )
         if rows[0]["tracks_memory"]:
             shares = [memory_share(row) for row in members]
-            line[f"Of the {rows[0]['shown']} form's peak memory"] = f"{geometric_mean(shares):.0%} ({max(shares):.0%})"
+            whose = f"the {rows[0]['shown']} form's" if rows[0]["shown"] else "the leanest rival's"
+            line[f"Of {whose} peak memory"] = f"{geometric_mean(shares):.0%} ({max(shares):.0%})"
         lines.append(line)
     return _table(lines)
 

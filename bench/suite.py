@@ -20,6 +20,7 @@ class Contest:
     flops: int = 0
     shown: str | None = None  # a slower form that is timed to be shown, with its "compiled " twin if there is one
     tracks_memory: bool = False
+    ungraphed: tuple[str, ...] = ()  # calls that read the device, and so keep their eager time among graphs
 
 
 @dataclass(frozen=True)

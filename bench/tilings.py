@@ -174,7 +174,8 @@ def _time(family: Family, kind: tuple, size: tuple, tilings: list) -> list[float
     make, tensors = family.prepare(*kind, *size, GPU)
     calls = {str(index): partial(_launch(family, make, tiling), tensors) for index, tiling in enumerate(tilings)}
     return [
-        round(timing.seconds * 1e6, 1) for timing in time_interleaved(calls, GPU, graphs=True, seconds=0.002).values()
+        round(timing.seconds * 1e6, 1)
+        for timing in time_interleaved(calls, GPU, graphs=calls.keys(), seconds=0.002).values()
     ]
 
 

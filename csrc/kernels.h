@@ -101,6 +101,28 @@ struct Ragged {
   Tensor d_q, d_k, d_v;
 };
 
+// Images are [B, H, W, C]. One of them may have twice the `height` and `width`; see kernels/convolution.h.
+struct Convolution {
+  Index height, width;
+  bool relu;
+  // Taps are [inputs, k, k, outputs]; or, for an input's gradient, [k, k, inputs, outputs] and read back to front.
+  bool mirrored;
+  int threads;
+  // For the weights' gradients, `out` is its incoming gradient, and `taps` and `bias` take theirs.
+  Tensor x, out, taps, bias;
+  Tensor rectified, passed;  // the output of a ReLU, and the incoming gradient after it
+};
+
+// The tensors are those of `statm_kernels.ops.readout`.
+struct Readout {
+  Index positions, width, outputs, spans;
+  Dtype dtype;
+  int threads;
+  Tensor x, shift, weight, bias;
+  Tensor out;  // in the backward pass, its incoming gradient
+  Tensor d_x, partial;
+};
+
 struct Kernels {
   const char* name;
   void (*time_space_forward)(const TimeSpace&, const TimeSpaceOutputs&);
@@ -117,6 +139,11 @@ struct Kernels {
   void (*gru_backward)(const Gru&);
   void (*ragged_forward)(const Ragged&);
   void (*ragged_backward)(const Ragged&);
+  void (*transpose_matrix)(const Tensor& from, const Tensor& to, int threads);
+  void (*convolve)(const Convolution&);
+  void (*convolve_weight_grads)(const Convolution&);
+  void (*readout_forward)(const Readout&);
+  void (*readout_backward)(const Readout&);
 };
 
 const Kernels& active_kernels();

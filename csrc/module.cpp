@@ -46,7 +46,8 @@ void use_instruction_set(const std::string& name) {
 
 const Kernels& active_kernels() { return *active.load(); }
 
-void bind_time_space(py::module_&), bind_block(py::module_&), bind_slot(py::module_&), bind_ragged(py::module_&);
+void bind_time_space(py::module_&), bind_block(py::module_&), bind_slot(py::module_&), bind_ragged(py::module_&),
+    bind_image(py::module_&);
 
 }  // namespace statm
 
@@ -62,4 +63,5 @@ PYBIND11_MODULE(_cpu, module) {
   bind_block(module);
   bind_slot(module);
   bind_ragged(module);
+  bind_image(module);
 }

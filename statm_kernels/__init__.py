@@ -7,6 +7,7 @@ from statm_kernels.attention import TimeSpaceAttention
 from statm_kernels.backend import FallbackWarning, use_backend
 from statm_kernels.block import STATM
 from statm_kernels.corrector import SlotAttention
+from statm_kernels.decoder import BroadcastDecoder
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.ragged import ragged_attention
 from statm_kernels.ops.slot import slot_attention
@@ -15,6 +16,7 @@ from statm_kernels.predictor import StatefulPredictor
 
 __all__ = [
     "STATM",
+    "BroadcastDecoder",
     "FallbackWarning",
     "RingMemory",
     "SlotAttention",

@@ -14,9 +14,12 @@ def lecun_normal_(weight: Tensor, fan_in: int) -> Tensor:
 
 
 def dense(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(in_features, out_features, bias=bias)
-    lecun_normal_(layer.weight, in_features)
-    if bias:
+    return lecun_linear_(nn.Linear(in_features, out_features, bias=bias))
+
+
+def lecun_linear_(layer: nn.Linear) -> nn.Linear:
+    lecun_normal_(layer.weight, layer.in_features)
+    if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
 

@@ -26,7 +26,11 @@ def test_rivals_compute_the_op(rival, separate):
 
 @pytest.mark.parametrize(
     ("suite", "case"),
-    [(name, case) for name in ("block", "slot_attention", "ragged") for case in SUITES[name].cases(CPU, "toy")],
+    [
+        (name, case)
+        for name in ("block", "slot_attention", "ragged", "model")
+        for case in SUITES[name].cases(CPU, "toy")
+    ],
 )
 def test_layer_rivals_compute_what_the_layers_do(suite, case, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.arange(x.numel()).view(x.shape).sin())  # equal cotangents
@@ -41,7 +45,7 @@ def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "bench.gpu_check", "--out", tmp_path], cwd=pytestconfig.rootpath, check=True)
     (out,) = tmp_path.iterdir()
     summary = json.loads((out / "summary.json").read_text())
-    assert summary["passed"] == dict.fromkeys(["tests", *SUITES], True)
+    assert summary["passed"] == dict.fromkeys(["tests", "table3", *SUITES], True)
     assert summary["machine"]["torch"] == torch.__version__
     assert all((out / f"{name}.{kind}").stat().st_size for name in SUITES for kind in ("jsonl", "md", "png"))
 

@@ -1,10 +1,11 @@
 """The suites, by name."""
 
-from bench.suites import block, ragged, slot_attention, time_space
+from bench.suites import block, model, ragged, slot_attention, time_space
 
 SUITES = {
     "time_space": time_space.SUITE,
     "block": block.SUITE,
     "slot_attention": slot_attention.SUITE,
     "ragged": ragged.SUITE,
+    "model": model.SUITE,
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from bench.suites.block_rivals import growing_step
@@ -46,8 +46,8 @@ class PlainSAVi:
         """[B, T, N, size, size, 1 + channels]."""
         decoder = self.model.decoder
         x = (slots.flatten(0, 2)[:, None, None] + decoder.position.project(decoder.position.grid)).permute(0, 3, 1, 2)
-        for conv in (layer for layer in decoder.cnn if not isinstance(layer, nn.ReLU)):
-            if conv.stride == 1:
+        for conv, stride in zip(decoder.convs, decoder.strides, strict=True):
+            if stride == 1:
                 x = functional.conv2d(x, conv.weight, conv.bias, padding=2).relu()
             else:
                 weight = conv.weight.flip(2, 3).transpose(0, 1)

@@ -36,10 +36,20 @@ class Arena {
   Index used_ = 0;
 };
 
+// Large new memory has no pages yet, and faulting them in 4 KB at a time costs more than computing what goes there.
+inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::uintptr_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(memory), first = (start + kPage - 1) & -kPage;
+  // Beyond some size, finding that many free huge pages can stall for longer than they save.
+  if (bytes >= 2 * kPage && bytes <= 128 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+#endif
+}
+
 // Memory for the length of a call, aligned for vectors.
 class Block {
  public:
-  explicit Block(Index bytes) : memory_(static_cast<char*>(::operator new(bytes + Arena::kAlignment))) {}
+  explicit Block(Index bytes) : memory_(static_cast<char*>(::operator new(bytes + Arena::kAlignment))) { prefer_huge_pages(memory_, bytes); }
   Block(const Block&) = delete;
   ~Block() { ::operator delete(memory_); }
   char* data() const { return memory_ + (-reinterpret_cast<std::uintptr_t>(memory_) & (Arena::kAlignment - 1)); }
@@ -78,18 +88,11 @@ void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
     share(0, 1);
 }
 
-// A large new tensor has no pages yet, and faulting them in 4 KB at a time costs more than computing what goes there.
-inline void prefer_huge_pages([[maybe_unused]] const Tensor& output) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
+inline void prefer_huge_pages(const Tensor& output) {
   Index elements = 1;
   for (int axis = 0; axis < output.ndim; ++axis) elements *= output.shape[axis];
   if (elements != output.shape[0] * output.stride[0]) return;  // absent, or a view into something larger
-  const std::uintptr_t bytes = elements * (output.dtype == Dtype::Float32 ? 4 : 2);
-  const auto start = reinterpret_cast<std::uintptr_t>(output.data), first = (start + kPage - 1) & -kPage;
-  // Beyond some size, finding that many free huge pages can stall for longer than they save.
-  if (bytes >= 2 * kPage && bytes <= 128 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(output.data, elements * (output.dtype == Dtype::Float32 ? 4 : 2));
 }
 
 }  // namespace statm::STATM_ISA

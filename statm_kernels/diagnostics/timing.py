@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,14 +19,14 @@ class Timing(NamedTuple):
 
 
 def time_interleaved(
-    calls: Mapping[str, Call], device: torch.device, *, graphs: bool = False, seconds: float = 0.05
+    calls: Mapping[str, Call], device: torch.device, *, graphs: Collection[str] = (), seconds: float = 0.05
 ) -> dict[str, Timing]:
     """Wall time of each call, run back to back for about `seconds` in all.
 
-    With `graphs`, a turn replays a CUDA graph of many calls, which leaves the time on the device.
+    For the calls named in `graphs`, a turn replays a CUDA graph of many calls, which leaves the time on the device.
     """
     turn_seconds = min(_LONGEST_TURN_SECONDS, seconds / _MIN_ROUNDS)
-    turns = {name: _turn(call, device, graphs, turn_seconds) for name, call in calls.items()}
+    turns = {name: _turn(call, device, name in graphs, turn_seconds) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(round(seconds / turn_seconds)):
         for name, (call, repeats, calls_each) in turns.items():

@@ -17,6 +17,7 @@ from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.fused_op import KERNEL_DTYPES
 from statm_kernels.ops.ragged import arguments as ragged_arguments
 from statm_kernels.ops.ragged import triton_backend as ragged
+from statm_kernels.ops.readout import triton_backend as readout
 from statm_kernels.ops.slot import arguments as slot_arguments
 from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space.arguments import Inputs, Options
@@ -146,7 +147,15 @@ def ragged_choices():
             yield (dtype, width), launch.variant()
 
 
+def readout_choices():
+    for dtype, width in ((torch.float32, 64), (torch.bfloat16, 64), (torch.float32, 128), (torch.float16, 128)):
+        shapes = (2, 64, width), (width,), (5, width), (5,)
+        kernels = readout.Kernels(readout.Inputs(*(torch.empty(shape, dtype=dtype) for shape in shapes)), (), True)
+        yield from (((dtype, width), launch.variant()) for launch in (kernels.forward_launch, kernels.backward_launch))
+
+
 GROUPS = {
+    "readout": readout_choices,
     "ragged attention": ragged_choices,
     "block": block_choices,
     "slot attention": slot_choices,

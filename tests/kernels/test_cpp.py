@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 from statm_kernels import time_space_attention
 from tests.kernels import test_fused_block as blocks
+from tests.kernels import test_image_ops as images
 from tests.kernels import test_ragged_op as ragged
 from tests.kernels import test_slot_attention_layer as layers
 from tests.kernels import test_slot_op as slots
@@ -45,6 +46,17 @@ def test_slot_attention_on_each_instruction_set(instruction_set, case):
 def test_ragged_attention_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     ragged.assert_matches_float64(case, "cpu")
+
+
+@settings(max_examples=25)
+@given(case=images.convolutions)
+def test_convolutions_on_each_instruction_set(instruction_set, case):
+    torch.manual_seed(0)
+    case.assert_matches_float64()
+
+
+def test_the_readout_on_each_instruction_set(instruction_set):
+    images.assert_readout_matches_float64(2, 1100, 21, 5, torch.float32, "cpu")
 
 
 def test_the_slot_attention_layer_on_each_instruction_set(instruction_set):

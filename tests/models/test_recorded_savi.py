@@ -14,8 +14,7 @@ def clip_of(case, device="cpu"):
 
 def training_loss(model, case, device="cpu"):
     video, boxes, targets = clip_of(case, device)
-    counted = torch.ones(video.shape[:2], dtype=torch.bool, device=device)
-    return sum(model.squared_errors(model.track(video, boxes), targets, counted).values())
+    return model.loss(model.track(video, boxes), targets)[0]
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from statm_kernels.diagnostics.machine import peak_bytes
 from statm_models import create, moving_shapes
 
 SMALL = {"size": 16, "dim": 16, "qkv_dim": 16, "mlp_dim": 8, "decoder_dim": 4, "encoder_layers": ((8, 3, 2),)}
@@ -92,8 +93,9 @@ def test_inference_streams_and_can_be_continued_in_training_once_detached(scenes
 @pytest.mark.parametrize("preset", ["statm_savi_small", "statm_savi_tiny"])
 def test_absent_objects_lose_to_the_background_whatever_the_rounding(preset, scenes):
     model = create(preset, **SMALL)
-    for layer in (model.corrector, model.decoder):
-        layer.register_forward_hook(lambda _, __, out: out + 1e-6 * torch.randn_like(out))
+    model.corrector.register_forward_hook(lambda _, __, out: out + 1e-6 * torch.randn_like(out))
+    decode = model.decoder.decode
+    model.decoder.decode = lambda *given: (out := decode(*given)) + 1e-6 * torch.randn_like(out)
     boxes = scenes.boxes.clone()
     boxes[0, 1] = 0
     out = model(scenes.video[:, 3:], state=model(scenes.video[:, :3], boxes).state)
@@ -141,6 +143,18 @@ def test_masks_start_slots_and_an_empty_one_is_absent(scenes):
         model(scenes.video, scenes.boxes)
 
 
+def test_inference_memory_grows_only_with_the_outputs(monkeypatch):
+    monkeypatch.setattr("statm_models.savi.model._ENCODED_PIXELS", {"cpu": 2 * 32 * 32})
+    monkeypatch.setattr("statm_kernels.mixture._CHUNK_PIXELS", {"cpu": 16 * 32 * 32})
+    model, sizes = create("statm_savi_small", size=32, dim=8, qkv_dim=8, capacity=2), [(3, 2, 15), (6, 12, 15)]
+    inputs = [(torch.rand(b, t, 3, 32, 32), torch.rand(b, n, 4).sort(2).values) for b, t, n in sizes]
+    with torch.no_grad():
+        small, large = (peak_bytes(lambda given=given: model(*given), torch.device("cpu")) for given in inputs)
+        out, whole = model(*inputs[1]), torch.enable_grad()(model)(*inputs[1])
+    assert large - small < 1.1 * (out.masks.nbytes + out.targets["flow"].nbytes)
+    assert_same_output([out], whole)
+
+
 def test_a_partly_frozen_resnet_trains(scenes):
     model = create("statm_savi_pp", size=16, resnet_stages=(1, 1), transformer_layers=1, decoder_dim=4)
     model.encoder.backbone.stem.conv.requires_grad_(False)
@@ -159,7 +173,7 @@ def test_anchored_slots_stream_and_a_full_anchor_forgets_the_past(scenes):
 def test_the_pixel_decoder_gives_a_sample_of_the_whole_frame():
     decoder, slots = create("statm_savi_tiny", **SMALL).decoder, torch.randn(1, 1, 3, 16)
     corners = decoder.at(slots, torch.tensor([[[[-1.0, 1.0], [1.0, -1.0]]]]))
-    torch.testing.assert_close(corners, decoder(slots)[..., [0, 15], [15, 0]])
+    torch.testing.assert_close(corners[:, :, :, 0].softmax(2), decoder(slots)[0][..., [0, 15], [15, 0]])
 
 
 @pytest.mark.parametrize(

@@ -159,9 +159,9 @@ def test_no_other_run_or_folder_is_overwritten(tmp_path, own_shards):
 
 
 def test_a_non_finite_loss_stops_the_run_and_spares_its_checkpoints(tmp_path, monkeypatch):
-    losses = SAViTask.losses
+    loss = SAViTask.loss
     with monkeypatch.context() as patch:
-        patch.setattr(SAViTask, "losses", lambda *given: {"flow": losses(*given)["flow"] / (given[2] < 3)})
+        patch.setattr(SAViTask, "loss", lambda *given: (loss(*given)[0] / (given[2] < 3), {}))
         result = statm(*command(tmp_path, steps=5), "--checkpoint-every", 2)
     assert_refused(
         result, f"step 4, whose loss is inf and gradient norm nan; the last good checkpoint is {tmp_path}", 2

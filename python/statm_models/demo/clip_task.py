@@ -10,7 +10,7 @@ from statm_models.data.video import squeezed
 from statm_models.demo.clip_frames import emphasize_hue, read_thinned
 from statm_models.demo.result import Result
 from statm_models.presets import create
-from statm_models.savi.decoder import PixelDecoder
+from statm_models.savi.pixel_decoder import PixelDecoder
 from statm_models.savi.sampled_loss import OPENING, POINTS, sampled_loss
 
 # (until this share of the steps, windows, frames)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.initializers import dense, layer_norm, lecun_normal_
+from statm_kernels.image_layers import Conv, PositionEmbedding
+from statm_kernels.initializers import dense, layer_norm, lecun_linear_, lecun_normal_
+from statm_kernels.ops.linear import Linear
 from statm_models.savi.config import SAViConfig
-from statm_models.savi.layers import Conv, PositionEmbedding
 from statm_models.savi.resnet import ResNet
 
 
@@ -20,12 +21,14 @@ class CNN(nn.Sequential):
         super().__init__()
         self.channels, self.stride = inputs, math.prod(stride for *_, stride in layers)
         for outputs, kernel, stride in layers:
-            self.extend([Conv(self.channels, outputs, kernel, stride), nn.ReLU(inplace=True)])
+            self.append(Conv(self.channels, outputs, kernel, stride, relu=True))
             self.channels = outputs
 
 
 def normed_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(layer_norm(inputs), dense(inputs, hidden), nn.ReLU(inplace=True), dense(hidden, outputs))
+    return nn.Sequential(
+        layer_norm(inputs), *map(lecun_linear_, (Linear(inputs, hidden, relu=True), Linear(hidden, outputs)))
+    )
 
 
 class Encoder(nn.Module):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from statm_kernels.image_layers import PositionEmbedding
 from statm_kernels.initializers import dense
 from statm_kernels.ops.checks import expect_shape
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.encoder import CNN, normed_mlp
-from statm_models.savi.layers import PositionEmbedding
 
 
 def initial_slots(config: SAViConfig) -> nn.Module:

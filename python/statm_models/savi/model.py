@@ -1,19 +1,22 @@
 """The video model: SAVi (Kipf et al., 2022) with STATM as its predictor."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from statm_kernels import STATM, RingMemory, SlotAttention
-from statm_models.savi.config import SAViConfig
-from statm_models.savi.decoder import ConvDecoder, PixelDecoder
+from statm_kernels import STATM, BroadcastDecoder, RingMemory, SlotAttention
+from statm_models.savi.config import TARGET_CHANNELS, SAViConfig
 from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import LearnedSlots, initial_slots
+from statm_models.savi.pixel_decoder import PixelDecoder
 
 # Bicubic resizing leaves [0, 1] a little; 0 to 255, or a normalised video, leaves it by far.
 _OVERSHOOT = 0.5
+# Encoded at once in inference.
+_ENCODED_PIXELS = {"cpu": 7 << 14, "other": 1 << 20}
 
 
 class State(NamedTuple):
@@ -58,7 +61,12 @@ class SAVi(nn.Module):
         self.corrector = SlotAttention(config.dim, self.encoder.channels, config.iterations, config.corrector_qkv_dim)
         block = ("dim", "heads", "qkv_dim", "mlp_dim", "capacity", "fusion", "temporal", "norm", "residual")
         self.predictor = STATM(**{name: getattr(config, name) for name in block})
-        self.decoder = ConvDecoder(config) if config.decoder == "conv" else PixelDecoder(config)
+        # Their channels, in alphabetical order, as the published weights number them.
+        self.targets = {name: TARGET_CHANNELS[name] for name in sorted(config.targets)}
+        sizes = config.dim, config.size, sum(self.targets.values()), config.decoder_dim
+        self.decoder = (
+            BroadcastDecoder(*sizes, config.decoder_strides) if config.decoder == "conv" else PixelDecoder(*sizes)
+        )
 
     @property
     def config(self) -> SAViConfig:
@@ -76,7 +84,8 @@ class SAVi(nn.Module):
             state: in place of either, the `state` that the chunk before returned.
         """
         tracks = self.track(video, boxes, masks=masks, state=state)
-        return Output(tracks.slots, tracks.predicted, *self.decode(tracks), tracks.state)
+        masks, image = self.decoder(tracks.slots, tracks.state.absent[:, None])
+        return Output(tracks.slots, tracks.predicted, masks, self._by_target(image, 2), tracks.state)
 
     def track(
         self,
@@ -91,7 +100,7 @@ class SAVi(nn.Module):
         self._check_video(video)
         prediction, memory, absent = self._start(video, boxes, masks, state)
         corrected, predicted, attention = [], [], []
-        for features in self.encoder(video).unbind(1):
+        for features in self._features(video):
             if self._config.anchor and isinstance(self.initial_slots, LearnedSlots):
                 prediction = prediction + self._config.anchor * (self.initial_slots.slots - prediction)
             slots = self.corrector(prediction, features, return_attention)
@@ -108,29 +117,39 @@ class SAVi(nn.Module):
             torch.stack(corrected, dim=1), torch.stack(predicted, dim=1), State(prediction, memory, absent), maps
         )
 
-    def decode(self, tracks: Tracks) -> tuple[Tensor, dict[str, Tensor]]:
-        """The `masks` and `targets` of `Output`."""
-        decoded = self.decoder(tracks.slots)
-        masks = _tie(decoded[:, :, :, 0].movedim(1, 2), tracks.state.absent).movedim(2, 1).softmax(dim=2)
-        mixed = (masks[:, :, :, None] * decoded[:, :, :, 1:]).sum(dim=2)
-        channels = self.decoder.targets
-        return masks, dict(zip(channels, mixed.split(list(channels.values()), dim=2), strict=True))
-
     def masks(self, tracks: Tracks) -> Tensor:
-        return self.decode(tracks)[0]
+        return self.decoder.masks(tracks.slots, tracks.state.absent[:, None])
 
-    @torch.no_grad()
     def labels(self, tracks: Tracks) -> Tensor:
         """Each pixel's slot, [B, T, size, size]."""
-        logits = (self.decoder(slots)[:, 0, :, 0] for slots in tracks.slots.split(1, dim=1))
-        return torch.stack([_tie(frame, tracks.state.absent).max(dim=1).indices for frame in logits], dim=1)
+        return self.decoder.labels(tracks.slots, tracks.state.absent[:, None])
 
-    def squared_errors(self, tracks: Tracks, targets: dict[str, Tensor], counted: Tensor) -> dict[str, Tensor]:
-        """The paper's loss by target: summed over pixels and the frames `counted`, bool [B, T]; a mean over clips."""
-        return {
-            name: ((decoded.float() - targets[name]).square().sum(dim=(2, 3, 4)) * counted).sum() / len(counted)
-            for name, decoded in self.decode(tracks)[1].items()
-        }
+    def loss(
+        self, tracks: Tracks, targets: Mapping[str, Tensor], counted: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The paper's loss, in a fraction of the memory that `forward` needs; and each target's part, with no gradient.
+
+        It is the squared error summed over pixels and the frames `counted`, bool [B, T], and averaged over clips.
+        """
+        if targets.keys() != self.targets.keys():
+            raise ValueError(f"targets must be {', '.join(self.targets)}, got {', '.join(targets)}")
+        images, clips = [targets[name] for name in self.targets], len(tracks.slots)
+        target = images[0] if len(images) == 1 else torch.cat(images, dim=2)
+        total, by_channel = self.decoder.squared_error(tracks.slots, target, tracks.state.absent[:, None], counted)
+        return total / clips, {name: part.sum() / clips for name, part in self._by_target(by_channel, 0).items()}
+
+    def _by_target(self, channels: Tensor, axis: int) -> dict[str, Tensor]:
+        return dict(zip(self.targets, channels.split(list(self.targets.values()), dim=axis), strict=True))
+
+    def _features(self, video: Tensor) -> Iterator[Tensor]:
+        """Frame by frame. Without gradients, only a few frames' activations exist at a time."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            yield from self.encoder(video).unbind(1)
+            return
+        frames = max(_ENCODED_PIXELS["cpu" if video.is_cpu else "other"] // self._config.size**2, 1)
+        for some in video.split(max(frames // len(video), 1), dim=1):
+            parts = [self.encoder(clips) for clips in some.split(frames)]
+            yield from (parts[0] if len(parts) == 1 else torch.cat(parts)).unbind(1)
 
     def _check_video(self, video: Tensor) -> None:
         size = self._config.size

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from statm_models.savi.layers import Conv
+from statm_kernels.image_layers import Conv
 
 _WIDTH, _GROUPS = 64, 32
 
@@ -19,7 +20,8 @@ class NormedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
         # On a CPU, torch crashes in the backward pass of a channels-last input that needs no gradient.
-        return self.norm(x.contiguous() if self.norm.weight.requires_grad and not x.requires_grad else x)
+        crashes = torch.is_grad_enabled() and self.norm.weight.requires_grad and not x.requires_grad
+        return self.norm(x.contiguous() if crashes else x)
 
 
 class Block(nn.Module):

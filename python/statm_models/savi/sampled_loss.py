@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from statm_models.savi.decoder import PixelDecoder
+from statm_models.savi.pixel_decoder import PixelDecoder
 
 POINTS = 96
 # For this share of the steps, single frames bind slots to objects cheaply.

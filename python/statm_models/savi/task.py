@@ -67,17 +67,17 @@ class SAViTask(Task):
         find_videos(Path(data))
         return {"targets": ("rgb",), "first_slots": "learned"}
 
-    def losses(self, batch: dict[str, Tensor], step: int) -> dict[str, Tensor]:
+    def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         model, progress = self.model, step / self.steps
         frames = slice(1 if self._sampled and progress < OPENING else None)
         tracks = model.track(batch["video"][:, frames], **hints(batch, model.config))
         if not self._sampled:
-            return model.squared_errors(tracks, {name: batch[name] for name in model.config.targets}, batch["counted"])
-        target = torch.cat([batch[name][:, frames] for name in model.decoder.targets], dim=2)
+            return model.loss(tracks, {name: batch[name] for name in model.targets}, batch["counted"])
+        target = torch.cat([batch[name][:, frames] for name in model.targets], dim=2)
         loss = sampled_loss(
             model.decoder, tracks.slots, target, batch.get("boxes"), batch["draws"][:, frames], progress
         )
-        return {"sampled": (loss * batch["counted"][:, frames]).mean()}
+        return (loss * batch["counted"][:, frames]).mean(), {}
 
     def optimizer(self) -> torch.optim.Optimizer:
         return Soap(self.model.parameters(), 0) if self._sampled else super().optimizer()

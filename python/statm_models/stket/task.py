@@ -96,8 +96,9 @@ class STKETTask(Task):
         expected = f"object_classes={config.object_classes} and predicates={config.predicates}"
         raise ValueError(f"{file}: its pairs, labels or targets do not fit {expected}")
 
-    def losses(self, batch: list, step: int) -> dict[str, Tensor]:
-        return self.model.losses(*batch)
+    def loss(self, batch: list, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = self.model.losses(*batch)
+        return torch.stack(list(losses.values())).sum(), losses
 
     def optimizer(self) -> torch.optim.Optimizer:
         parameters = [p for p in self.model.parameters() if p.requires_grad]

@@ -95,9 +95,9 @@ class Loop(LightningModule):
 
     def training_step(self, batch: Any, part: int) -> Tensor:
         reseed(self.order.model_seed(part), self.device)
-        losses = self.task.losses(batch, self.progress.step)
-        self._parts.append({name: loss.detach() for name, loss in losses.items()})
-        return torch.stack(list(losses.values())).sum()
+        loss, terms = self.task.loss(batch, self.progress.step)
+        self._parts.append({name: x.detach() for name, x in ({"total": loss} | terms).items()})
+        return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for p in self.model.parameters() if p.grad is not None]
@@ -107,7 +107,7 @@ class Loop(LightningModule):
         losses = torch.stack([loss.float() for part in parts for loss in part.values()]).view(len(parts), -1).mean(0)
         shared = torch.cat([losses, norm[None], norm.new_full([1], bool(self._received))])
         *means, size, stops = self.trainer.strategy.reduce(shared, reduce_op="mean").tolist()
-        self.loss, self.stop_signal = sum(means), self._received or signal.SIGTERM if stops else 0
+        self.loss, self.stop_signal = means[0], self._received or signal.SIGTERM if stops else 0
         if not abs(self.loss + size) < float("inf"):
             raise FloatingPointError(self._diverged(size))
         if self.task.settings.max_grad_norm is not None:
@@ -116,7 +116,7 @@ class Loop(LightningModule):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
         self._curves = {f"loss/{name}": mean for name, mean in zip(parts[0], means, strict=True)}
-        self._curves |= {"loss/total": self.loss, "gradient_norm": size, "learning_rate": rates[0]}
+        self._curves |= {"gradient_norm": size, "learning_rate": rates[0]}
 
     def on_train_batch_end(self, outputs: Any, batch: Any, part: int) -> None:
         if (part + 1) % self.order.accumulate:

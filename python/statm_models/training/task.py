@@ -61,8 +61,8 @@ class Task(ABC):
         """Set the start values that depend on the data. A resumed run skips this."""
 
     @abstractmethod
-    def losses(self, batch: Any, step: int) -> dict[str, Tensor]:
-        """Their sum is minimised. Each is a mean over the examples, so that a batch can be split."""
+    def loss(self, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """What is minimised, and parts of it to plot. Each is a mean over the examples, so a batch can be split."""
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], fused=True)

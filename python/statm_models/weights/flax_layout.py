@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from statm_kernels import STATM, SlotAttention
-from statm_models.savi.decoder import ConvDecoder
+from statm_kernels import STATM, BroadcastDecoder, SlotAttention
+from statm_kernels.image_layers import Conv, PositionEmbedding
 from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import BoxSlots
-from statm_models.savi.layers import Conv, PositionEmbedding
 from statm_models.savi.model import SAVi
 from statm_models.savi.resnet import ResNet
 from statm_models.weights.place import Place
@@ -36,13 +35,13 @@ def canonical_path(path: str) -> str:
 
 
 def _savi(model: SAVi) -> _Places:
-    if not isinstance(model.initial_slots, BoxSlots) or not isinstance(model.decoder, ConvDecoder):
+    if not isinstance(model.initial_slots, BoxSlots) or not isinstance(model.decoder, BroadcastDecoder):
         raise ValueError("only models with boxes or centres, and a convolutional decoder have a published form to load")
     yield from _mlp("CoordinateEncoderStateInit_0/MLP_0/", model.initial_slots.mlp)
     yield from _encoder("FrameEncoder_0/", model.encoder)
     yield from _slot_attention("SlotAttention_0/", model.corrector)
     yield from _block(f"{_block_class(model.predictor)}_0/", model.predictor)
-    yield from _decoder("SpatialBroadcastDecoder_0/", model.decoder)
+    yield from _decoder("SpatialBroadcastDecoder_0/", model.decoder, model.targets)
 
 
 def _encoder(path: str, encoder: Encoder) -> _Places:
@@ -79,12 +78,12 @@ def _transformer_layer(path: str, layer: nn.TransformerEncoderLayer) -> _Places:
     yield from _mlp(f"{path}MLP_0/", nn.Sequential(layer.linear1, layer.linear2))
 
 
-def _decoder(path: str, decoder: ConvDecoder) -> _Places:
+def _decoder(path: str, decoder: BroadcastDecoder, targets: dict[str, int]) -> _Places:
     yield from _position(f"{path}PositionEmbedding_0/", decoder.position)
-    yield from _cnn(f"{path}CNN_0/", decoder.cnn)
+    yield from _cnn(f"{path}CNN_0/", decoder.convs)
     yield from _dense(f"{path}alpha_logits/", decoder.readout, slice(0, 1))
     row = 1
-    for index, channels in enumerate(decoder.targets.values()):
+    for index, channels in enumerate(targets.values()):
         yield from _dense(f"{path}Readout_0/Dense_{index}/Dense_0/", decoder.readout, slice(row, row + channels))
         row += channels
 
@@ -158,8 +157,8 @@ def _mlp(path: str, mlp: nn.Sequential) -> _Places:
         yield from _dense(f"{path}dense_mlp_{index}/", layer)
 
 
-def _cnn(path: str, cnn: nn.Sequential) -> _Places:
-    for index, conv in enumerate(layer for layer in cnn if isinstance(layer, Conv)):
+def _cnn(path: str, cnn: Any) -> _Places:
+    for index, conv in enumerate(cnn):
         yield from _conv(f"{path}conv_{index}/", conv)
 
 

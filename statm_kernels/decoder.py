@@ -1,0 +1,122 @@
+"""`BroadcastDecoder`, the spatial broadcast decoder of SAVi and Slot Attention (Watters et al., 2019)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from statm_kernels import backend
+from statm_kernels.image_layers import Conv, PositionEmbedding
+from statm_kernels.initializers import dense
+from statm_kernels.mixture import MixtureDecoder
+from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_kernels.ops.convolution import conv, doubling_conv
+from statm_kernels.ops.linear import linear
+from statm_kernels.ops.readout import rectified_readout
+from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH
+
+_KERNEL = 5
+
+
+class BroadcastDecoder(MixtureDecoder):
+    """Tiles each slot over a small grid, adds a position embedding, and grows that to the frame with 5x5 convolutions.
+
+    Under `use_backend("reference")` it runs as just described, on all slots at once.
+
+    Args:
+        dim: the slot width D.
+        size: the side of the image.
+        channels: of the image.
+        hidden: the convolutions' channels.
+        strides: of each convolution. One of 2 is transposed, and doubles the side.
+        style: "flax" places and pads as SAVi's code does. "torch" is as in most PyTorch code: four coordinates from 0
+            to 1, and `ConvTranspose2d(padding=2, output_padding=1)`.
+    """
+
+    def __init__(
+        self,
+        dim: int = 128,
+        size: int = 64,
+        channels: int = 3,
+        hidden: int = 64,
+        strides: Sequence[int] = (2, 2, 2, 1),
+        style: str = "flax",
+    ) -> None:
+        expect_positive(dim=dim, size=size, channels=channels, hidden=hidden, layers=len(strides))
+        expect_choice("style", style, ("flax", "torch"))
+        for stride in strides:
+            expect_choice("each of the strides", stride, (1, 2))
+        if size % (growth := 2 ** list(strides).count(2)):
+            raise ValueError(f"size must be a multiple of {growth}, by which the decoder grows, got {size}")
+        super().__init__(dim, size, channels)
+        self.strides, self.style = tuple(strides), style
+        self.position = PositionEmbedding(size // growth, dim, style=style)
+        # They hold weights, and are never called.
+        self.convs: Any = nn.ModuleList(Conv(hidden if i else dim, hidden, _KERNEL) for i in range(len(strides)))
+        self.readout = dense(hidden, 1 + channels)
+
+    @torch.no_grad()
+    def load_layers(self, position: nn.Linear, convs: Sequence[nn.Module], readout: nn.Conv2d, logit: int = -1) -> None:
+        """Copy an ordinary PyTorch decoder into one of style "torch". `logit` is the readout's mask channel."""
+        weights = {"position.project.weight": position.weight, "position.project.bias": position.bias}
+        for number, (layer, stride) in enumerate(zip(convs, self.strides, strict=True)):
+            transposed = isinstance(layer, nn.ConvTranspose2d)
+            usual = (layer.stride, layer.padding, layer.dilation) == ((stride,) * 2, (2, 2), (1, 1))
+            if self.style != "torch" or not usual or layer.output_padding != (stride - 1,) * 2:
+                raise ValueError(f'{layer} does not pad as layer {number} of a decoder of style "torch" does')
+            source: Any = layer
+            weight = source.weight.transpose(0, 1).flip(2, 3) if transposed else source.weight
+            weights |= {f"convs.{number}.weight": weight, f"convs.{number}.bias": source.bias}
+        order = list(range(readout.out_channels))
+        order.insert(0, order.pop(logit))
+        final: Any = readout
+        weights |= {"readout.weight": final.weight.flatten(1)[order], "readout.bias": final.bias[order]}
+        for name, parameter in self.named_parameters():
+            if weights[name] is None or weights[name].shape != parameter.shape:
+                raise ValueError(f"the layers' {name} must have shape {list(parameter.shape)}")
+        self.load_state_dict(weights)
+
+    def shared(self) -> list[Tensor]:
+        weights = [x for layer in (*self.convs, self.readout) for x in (layer.weight, layer.bias)]
+        placed = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]
+        if not self._shortcuts:
+            return [placed, *weights]
+        # The first layer is linear. So its part for the positions is the same for all slots, and its part for a slot is
+        # the sum of the slot's products with those taps that fall inside the grid.
+        first, first_bias, *rest = weights
+        taps = torch.eye(_KERNEL**2, dtype=first.dtype, device=first.device).view(-1, 1, _KERNEL, _KERNEL)
+        inside = self._layer(0, torch.ones_like(placed[:, :1]), taps, None, False)[0].flatten(1).T
+        by_position = self._layer(0, placed, first, first_bias, False).permute(0, 2, 3, 1)
+        return [by_position, inside, first.permute(2, 3, 0, 1).flatten(0, 2), *rest]
+
+    def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
+        *weights, readout, readout_bias = shared
+        readout, readout_bias, last = readout[:outputs], readout_bias[:outputs], len(self.strides) - 1
+        if not self._shortcuts:
+            x = slots[:, :, None, None] + weights[0]
+            for number in range(last + 1):
+                x = self._layer(number, x, weights[2 * number + 1], weights[2 * number + 2], True)
+            return functional.linear(x.flatten(2).mT, readout, readout_bias).mT
+        by_position, inside, by_tap, *rest = weights
+        hidden = by_position.shape[3]
+        sums = inside @ linear(slots, by_tap).unflatten(1, (-1, hidden))
+        x = (sums.unflatten(1, by_position.shape[1:3]) + by_position).relu_().permute(0, 3, 1, 2)
+        for number in range(1, last):
+            x = self._layer(number, x, rest[2 * number - 2], rest[2 * number - 1], True)
+        x = self._layer(last, x, rest[-2], None, False)
+        return rectified_readout(x.permute(0, 2, 3, 1).flatten(1, 2), rest[-1], readout, readout_bias)
+
+    @property
+    def _shortcuts(self) -> bool:
+        fits = self.readout.in_features <= MAX_WIDTH and self.readout.out_features <= MAX_OUTPUTS
+        return fits and len(self.strides) > 1 and backend.requested != "reference"
+
+    def _layer(self, number: int, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        if self.strides[number] == 1:
+            return conv(x, weight, bias, relu=relu)
+        return doubling_conv(x, weight, bias, relu, late=self.style == "flax")
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, strides={self.strides}, style={self.style!r}"

@@ -1,0 +1,51 @@
+"""A convolution and a position embedding, with the padding and initialisation of the published Flax layers."""
+
+import torch
+from torch import Tensor, nn
+
+from statm_kernels.initializers import dense, lecun_normal_
+from statm_kernels.ops.convolution import conv
+
+
+class Conv(nn.Module):
+    """A convolution with "SAME" padding, and then a ReLU if asked for."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True, relu: bool = False
+    ) -> None:
+        super().__init__()
+        self.stride, self.relu = stride, relu
+        self.weight = nn.Parameter(lecun_normal_(torch.empty(outputs, inputs, kernel, kernel), inputs * kernel**2))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv(x, self.weight, self.bias, self.stride, self.relu)
+
+    def extra_repr(self) -> str:
+        outputs, inputs, kernel, _ = self.weight.shape
+        return f"{inputs}, {outputs}, kernel={kernel}, stride={self.stride}, relu={self.relu}"
+
+
+def position_grid(side: int, device: torch.device | None = None) -> Tensor:
+    """(row, column) coordinates from -1 to 1, both ends included: [side, side, 2]."""
+    axis = torch.linspace(-1, 1, side, device=device)
+    return torch.stack(torch.meshgrid(axis, axis, indexing="ij"), dim=-1)
+
+
+class PositionEmbedding(nn.Module):
+    """Adds a linear function of the position to [..., side, side, C]. Either side may be 1, to be broadcast.
+
+    In the style "torch", a position is (row, column, 1 - row, 1 - column), each from 0 to 1.
+    """
+
+    grid: Tensor
+
+    def __init__(self, side: int, channels: int, scale: float = 1.0, style: str = "flax") -> None:
+        super().__init__()
+        grid = position_grid(side)
+        grid = grid if style == "flax" else torch.cat([1 + grid, 1 - grid], dim=2) / 2
+        self.register_buffer("grid", scale * grid, persistent=False)
+        self.project = dense(grid.shape[2], channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.project(self.grid)
