@@ -11,14 +11,18 @@ import torch
 from statm_models.data.movi import MOVi
 from statm_models.loading import read_ahead
 from statm_models.presets import PRESETS
-from statm_models.savi.task import Windows
+from statm_models.tracking.windows import Windows
 from statm_models.training.order import Order
 
 
 def clips_per_second(data: Path, preset: str, workers: int, batches: int) -> float:
     """Through the trainer's own loader, after each worker's first batch."""
     config, settings = PRESETS[preset]
-    order = Order(Windows(MOVi(data, "train"), config, settings), settings.seed, settings.batch_size)
+    order = Order(
+        Windows(MOVi(data, "train"), config, settings.frames, config.targets, settings.crop),
+        settings.seed,
+        settings.batch_size,
+    )
     with closing(read_ahead(order.batch, workers * (1 + batches), workers, torch.device("cpu"))) as loader:
         times = [time.perf_counter() for _ in loader]
     return workers * batches * settings.batch_size / (times[-1] - times[workers - 1])

@@ -8,6 +8,7 @@ from statm_kernels.backend import FallbackWarning, use_backend
 from statm_kernels.block import STATM
 from statm_kernels.corrector import SlotAttention
 from statm_kernels.decoder import BroadcastDecoder
+from statm_kernels.dynamics import STATMDynamics
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.ragged import ragged_attention
 from statm_kernels.ops.slot import slot_attention
@@ -19,6 +20,7 @@ __all__ = [
     "BroadcastDecoder",
     "FallbackWarning",
     "RingMemory",
+    "STATMDynamics",
     "SlotAttention",
     "StatefulPredictor",
     "TimeSpaceAttention",

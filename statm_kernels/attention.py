@@ -11,6 +11,7 @@ from statm_kernels.initializers import dense
 from statm_kernels.memory import RingMemory, given_or_new
 from statm_kernels.ops.checks import expect_choice, expect_mask, expect_positive, expect_probability, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
+from statm_kernels.ops.linear import linear
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.ops.time_space.clip import clip_attention
 from statm_kernels.stock import is_stock
@@ -145,6 +146,21 @@ class TimeSpaceAttention(nn.Module):
         )
         return self.time_out(out.flatten(2)), memory
 
+    def remember(self, entry: Tensor, memory: RingMemory | None = None) -> RingMemory:
+        """Add a frame to the memory, and attend to nothing."""
+        if self.temporal is None:
+            raise ValueError("this layer has no temporal attention")
+        return given_or_new(memory, self.capacity).append(*self._project("entry", entry, _K_TIME, _END))
+
+    def age_tables(self, age_codes: Tensor) -> tuple[Tensor, Tensor]:
+        """What those codes add to keys and to values: the op's `age_keys` and `age_values`."""
+        if self.capacity is None:
+            raise ValueError("age_codes need a finite capacity")
+        expect_shape("age_codes", age_codes, "LD", (self.capacity, self.dim))
+        # Less the projection of zeros, since the entries already carry the bias.
+        keys, values = self._project("age_codes", functional.pad(age_codes, (0, 0, 0, 1))[None], _K_TIME, _END)
+        return keys[0, :-1] - keys[0, -1], values[0, :-1] - values[0, -1]
+
     def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None, age_codes: Tensor | None = None) -> Tensor:
         """All frames of `clip`, [B, T, N, D], at once: the same as T steps from an empty memory."""
         return over_clip(self, clip, self.dim, slot_mask, age_codes=age_codes)
@@ -188,7 +204,7 @@ class TimeSpaceAttention(nn.Module):
             packed = self.in_proj(x)
         elif is_stock(self.in_proj, nn.Linear):
             bias = self.in_proj.bias
-            packed = functional.linear(x, self.in_proj.weight[rows], None if bias is None else bias[rows])
+            packed = linear(x, self.in_proj.weight[rows], None if bias is None else bias[rows])
         else:
             packed = self.in_proj(x)[..., rows]
         return packed.unflatten(-1, (end - first, self.heads, self.head_dim)).unbind(-3)
@@ -226,10 +242,5 @@ class TimeSpaceAttention(nn.Module):
             expect_mask("slot_mask", slot_mask, "BN", slots)
             options["slot_mask"] = slot_mask
         if age_codes is not None:
-            if self.capacity is None:
-                raise ValueError("age_codes need a finite capacity")
-            expect_shape("age_codes", age_codes, "LD", (self.capacity, self.dim))
-            # Less the projection of zeros, since the entries already carry the bias.
-            tables = self._project("age_codes", functional.pad(age_codes, (0, 0, 0, 1))[None], _K_TIME, _END)
-            options["age_keys"], options["age_values"] = (table[0, :-1] - table[0, -1] for table in tables)
+            options["age_keys"], options["age_values"] = self.age_tables(age_codes)
         return options

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels import backend
-from statm_kernels.initializers import dense, layer_norm
+from statm_kernels.initializers import dense
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
@@ -24,26 +24,29 @@ _Round = Callable[[Tensor, bool], Sequence[Tensor]]
 
 
 class _GRU(nn.Module):
-    """`nn.GRUCell` without its redundant state biases on the reset and update gates. Gate order is r, z, n."""
+    """`nn.GRUCell`, whose state biases on the reset and update gates are redundant and optional. Gates are r, z, n."""
 
-    def __init__(self, input_dim: int, dim: int) -> None:
+    def __init__(self, input_dim: int, dim: int, gate_biases: bool) -> None:
         super().__init__()
         self.from_input = dense(input_dim, 3 * dim)
         self.from_state = nn.Linear(dim, 3 * dim, bias=False)
-        self.candidate_bias = nn.Parameter(torch.zeros(dim))
+        self.state_bias = nn.Parameter(torch.zeros(3 * dim if gate_biases else dim))
         for gate in self.from_state.weight.detach().chunk(3):
             nn.init.orthogonal_(gate)
 
     def forward(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
         """`projection` is the weight of a linear layer that `inputs` have yet to pass through."""
+        state_bias = functional.pad(self.state_bias, (3 * state.shape[-1] - len(self.state_bias), 0))
         if not self.is_stock():
-            return self._by_calls(inputs if projection is None else functional.linear(inputs, projection), state)
+            inputs = inputs if projection is None else functional.linear(inputs, projection)
+            given, held = self.from_input(inputs).chunk(3, -1), (self.from_state(state) + state_bias).chunk(3, -1)
+            candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
+            return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
         weight, inputs = self.from_input.weight, inputs.flatten(0, 1)
         if projection is not None and _merges(len(inputs), projection, weight):
             weight = weight @ projection
         elif projection is not None:
             inputs = functional.linear(inputs, projection)
-        state_bias = functional.pad(self.candidate_bias, (2 * state.shape[-1], 0))
         return torch.gru_cell(
             inputs, state.flatten(0, 1), weight, self.from_state.weight, self.from_input.bias, state_bias
         ).view(state.shape)
@@ -51,10 +54,13 @@ class _GRU(nn.Module):
     def is_stock(self) -> bool:
         return is_stock(self.from_input, nn.Linear) and is_stock(self.from_state, nn.Linear)
 
-    def _by_calls(self, inputs: Tensor, state: Tensor) -> Tensor:
-        given, held = self.from_input(inputs).chunk(3, -1), self.from_state(state).chunk(3, -1)
-        candidate = (given[2] + (given[0] + held[0]).sigmoid() * (held[2] + self.candidate_bias)).tanh()
-        return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
+    def fewest_weights(self) -> tuple[Tensor, ...]:
+        """The input's weight and bias, the state's weight, and the candidate's bias."""
+        bias, state_bias, dim = self.from_input.bias, self.state_bias, self.from_state.in_features
+        if len(state_bias) > dim:
+            merged = bias + functional.pad(state_bias[:-dim], (0, dim))
+            return self.from_input.weight, merged, self.from_state.weight, state_bias[-dim:]
+        return self.from_input.weight, bias, self.from_state.weight, state_bias
 
 
 def _merges(rows: int, first: Tensor, second: Tensor) -> bool:
@@ -78,6 +84,8 @@ class SlotAttention(nn.Module):
         mlp_on_last: whether that MLP also follows the last round. In STEVE it does not.
         epsilon, epsilon_on, scale: as in `slot_attention`. The scale is `qkv_dim ** -0.5` by default.
         bias: whether the query, key and value projections have biases.
+        gate_biases: whether the GRU has all the biases of `nn.GRUCell`, and not only those of Flax's.
+        norm_eps: of the layer norms.
     """
 
     def __init__(
@@ -93,6 +101,8 @@ class SlotAttention(nn.Module):
         epsilon_on: str = "total",
         scale: float | None = None,
         bias: bool = False,
+        gate_biases: bool = False,
+        norm_eps: float = 1e-6,
     ) -> None:
         super().__init__()
         qkv_dim = dim if qkv_dim is None else qkv_dim
@@ -101,16 +111,16 @@ class SlotAttention(nn.Module):
         self.dim, self.input_dim, self.iterations, self.qkv_dim = dim, input_dim, iterations, qkv_dim
         self.mlp_on_last, self.epsilon, self.epsilon_on = mlp_on_last, epsilon, epsilon_on
         self.scale = qkv_dim**-0.5 if scale is None else scale
-        self.slot_norm = layer_norm(dim)
-        self.feature_norm = layer_norm(input_dim)
+        self.slot_norm = nn.LayerNorm(dim, norm_eps)
+        self.feature_norm = nn.LayerNorm(input_dim, norm_eps)
         self.query = dense(dim, qkv_dim, bias)
         self.key = dense(input_dim, qkv_dim, bias)
         self.value = dense(input_dim, qkv_dim, bias)
-        self.gru = _GRU(qkv_dim, dim)
+        self.gru = _GRU(qkv_dim, dim, gate_biases)
         self.mlp: nn.Module | None = None
         if mlp_dim is not None:
             expect_positive(mlp_dim=mlp_dim)
-            self.mlp = nn.Sequential(layer_norm(dim), dense(dim, mlp_dim), nn.ReLU(), dense(mlp_dim, dim))
+            self.mlp = nn.Sequential(nn.LayerNorm(dim, norm_eps), dense(dim, mlp_dim), nn.ReLU(), dense(mlp_dim, dim))
 
     @classmethod
     def from_layers(
@@ -131,10 +141,16 @@ class SlotAttention(nn.Module):
 
         Code bases differ in `iterations`, `epsilon_on` and the other `options`, and weights do not show them.
         """
-        if "mlp_dim" in options or "bias" in options:
-            raise TypeError("mlp_dim and bias follow from the parts; pass the MLP itself as mlp")
+        if options.keys() & {"mlp_dim", "bias", "gate_biases", "norm_eps"}:
+            raise TypeError("mlp_dim, the biases and norm_eps follow from the parts; pass the MLP itself as mlp")
         layer = cls(
-            query.in_features, key.in_features, iterations, query.out_features, epsilon_on=epsilon_on, **options
+            query.in_features,
+            key.in_features,
+            iterations,
+            query.out_features,
+            epsilon_on=epsilon_on,
+            gate_biases=True,
+            **options,
         )
         expected = (query.out_features, query.out_features, key.in_features, query.out_features, query.in_features)
         if (key.out_features, value.out_features, value.in_features, gru.input_size, gru.hidden_size) != expected:
@@ -152,11 +168,8 @@ class SlotAttention(nn.Module):
         for name, part in parts.items():
             setattr(layer, name, copy.deepcopy(part))
         biases = (gru.bias_ih, gru.bias_hh) if gru.bias else gru.weight_ih.new_zeros(2, 3 * layer.dim)
-        gates, candidate = biases[1].split([2 * layer.dim, layer.dim])
-        weights = {"from_input.weight": gru.weight_ih, "from_state.weight": gru.weight_hh, "candidate_bias": candidate}
-        layer.gru.to(gru.weight_ih).load_state_dict(
-            weights | {"from_input.bias": biases[0] + functional.pad(gates, (0, layer.dim))}
-        )
+        weights = {"from_input.weight": gru.weight_ih, "from_state.weight": gru.weight_hh}
+        layer.gru.to(gru.weight_ih).load_state_dict(weights | {"from_input.bias": biases[0], "state_bias": biases[1]})
         return layer
 
     def forward(
@@ -193,7 +206,7 @@ class SlotAttention(nn.Module):
         weights = (
             *(norm.weight, norm.bias, feature_norm.weight, feature_norm.bias),
             *(self.query.weight, self.key.weight, self.value.weight),
-            *(gru.from_input.weight, gru.from_input.bias, gru.from_state.weight, gru.candidate_bias),
+            *gru.fewest_weights(),
         )
         options = self.scale, self.epsilon, self.epsilon_on, feature_norm.eps
         return lambda slots, masks: ROUND((slots, features, slot_mask, *weights), (*options, masks, norm.eps))

@@ -35,7 +35,8 @@ def position_grid(side: int, device: torch.device | None = None) -> Tensor:
 class PositionEmbedding(nn.Module):
     """Adds a linear function of the position to [..., side, side, C]. Either side may be 1, to be broadcast.
 
-    In the style "torch", a position is (row, column, 1 - row, 1 - column), each from 0 to 1.
+    In the style "torch", a position is (row, column, 1 - row, 1 - column), each from 0 to 1. STEVE's
+    style, "centres", puts the column first and takes each cell's centre.
     """
 
     grid: Tensor
@@ -43,6 +44,7 @@ class PositionEmbedding(nn.Module):
     def __init__(self, side: int, channels: int, scale: float = 1.0, style: str = "flax") -> None:
         super().__init__()
         grid = position_grid(side)
+        grid = grid.flip(2) * (1 - 1 / side) if style == "centres" else grid
         grid = grid if style == "flax" else torch.cat([1 + grid, 1 - grid], dim=2) / 2
         self.register_buffer("grid", scale * grid, persistent=False)
         self.project = dense(grid.shape[2], channels)

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from statm_models.weights.flax_layout import canonical_path, flax_layout
+from statm_models.weights.arrays import published_layout
+from statm_models.weights.flax_layout import canonical_path
 
 DATA = Path(__file__).parent / "data"
 
@@ -39,12 +40,12 @@ class Case:
         error = (got.detach().cpu().double() - recorded).abs().max() / recorded.abs().max().clamp(min=1)
         assert error <= tolerance, f"{name} is off by {error:.2e}"
 
-    def assert_weight_gradients_match(self, module, tolerance):
-        layout, names = flax_layout(module), self.under("grad/params/")
+    def assert_weight_gradients_match(self, module, tolerance, prefix="grad/params/"):
+        layout, names = published_layout(module), self.under(prefix)
         assert names
         for name in names:
             place = layout[canonical_path(name)]
-            self.assert_matches(f"grad/params/{name}", place.view(place.tensor.grad), tolerance)
+            self.assert_matches(prefix + name, place.view(place.tensor.grad), tolerance)
 
 
 def case_names(folder):

@@ -1,6 +1,6 @@
 """The suites, by name."""
 
-from bench.suites import block, model, ragged, slot_attention, time_space
+from bench.suites import block, dynamics, model, ragged, slot_attention, time_space
 
 SUITES = {
     "time_space": time_space.SUITE,
@@ -8,4 +8,5 @@ SUITES = {
     "slot_attention": slot_attention.SUITE,
     "ragged": ragged.SUITE,
     "model": model.SUITE,
+    "dynamics": dynamics.SUITE,
 }

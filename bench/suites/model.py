@@ -21,7 +21,7 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     batches = {
         "toy": {"toy": 2},
         "short": {"small": 32 if gpu else 2},
-        "full": {"small": 32 if gpu else 8, "pp": 32 if gpu else 2},
+        "full": {"small": 32 if gpu else 4, "pp": 32 if gpu else 1},
     }
     return [
         {"model": model, "work": work, "slots": slots, "batch": batch, "dtype": "bfloat16" if gpu else "float32"}

@@ -63,7 +63,7 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     sizes = [x.to(device) for x in group_sizes(case["layer"], case["videos"])]
     offsets, dtype = [functional.pad(x.cumsum(0), (1, 0)) for x in sizes], getattr(torch, case["dtype"])
-    leaves = [
+    leaves: Any = [
         torch.randn(int(sizes[side].sum()), HEADS, WIDTH, dtype=dtype, device=device, requires_grad=True)
         for side in (0, 1, 1)
     ]
@@ -81,7 +81,7 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
         asks, answers = (torch.repeat_interleave(x) for x in sizes)
         lengths = len(asks), len(answers)
         blocks = create_block_mask(lambda b, h, i, j: asks[i] == answers[j], None, None, *lengths, device)
-        forms["flex"] = partial(torch.compile(flex, dynamic=False), *leaves, blocks)
+        forms["flex"] = partial(torch.compile(flex, dynamic=False), *leaves, blocks=blocks)
     moved = 5 * leaves[0].nbytes + 6 * leaves[1].nbytes
     return Contest({name: with_backward(form, leaves) for name, form in forms.items()}, moved)
 

@@ -51,8 +51,41 @@ class MatmulWorker {
   float *panel_, *block_, *sums_;
 };
 
+// With few rows, transposing b would cost more than the product. Here lanes run along the rows of both factors.
+inline void matmul_by_dots(const Matmul& m) {
+  constexpr int kRows = kLanes == 16 ? 4 : 2, kColumns = kLanes / kRows;
+  const int threads = threads_for(double(larger(m.rows, 4)) * m.inner * m.columns / 8, m.threads);
+  parallel_for(divide_up(m.columns, kColumns), threads, [](Arena&) { return 0; }, [&](int, Index task) {
+    const Index column = task * kColumns, columns = smaller(kColumns, m.columns - column), ahead = kColumns * m.b.stride[0] * sizeof(float);
+    const float *a[kRows], *b[kColumns];
+    for (int c = 0; c < kColumns; ++c) b[c] = m.b.floats() + (column + smaller(c, columns - 1)) * m.b.stride[0];
+    const Vec bias = m.bias ? load(m.bias.floats() + column, columns) : Vec{};
+    for (Index row = 0; row < m.rows; row += kRows) {
+      for (int r = 0; r < kRows; ++r) a[r] = m.a.floats() + smaller(row + r, m.rows - 1) * m.a.stride[0];
+      Vec sums[kLanes] = {};
+      for_vectors(m.inner, [&](Index at, Index count) STATM_INLINED {
+#pragma GCC unroll 4
+        for (int c = 0; c < kColumns; ++c) {
+          prefetch(b[c] + at, ahead);
+          const Vec weights = load(b[c] + at, count);
+#pragma GCC unroll 4
+          for (int r = 0; r < kRows; ++r) sums[r * kColumns + c] = multiply_add(load(a[r] + at, count), weights, sums[r * kColumns + c]);
+        }
+      });
+      float totals[2 * kLanes] = {};
+      store(totals, sum_each([&](int i) STATM_INLINED { return sums[i]; }));
+      for (Index r = 0; r < smaller(kRows, m.rows - row); ++r) {
+        float* const out = m.out.floats() + (row + r) * m.columns + column;
+        const Vec x = load(totals + r * kColumns) + bias + (m.adds ? load(out, columns) : Vec{});
+        store(out, m.relu ? relu(x) : x, columns);
+      }
+    }
+  });
+}
+
 inline void matmul(const Matmul& m) {
   if (m.rows == 0 || m.columns == 0) return;
+  if (m.b_transposed && !m.a_transposed && m.rows <= 24 && m.inner >= 4 * kLanes) return matmul_by_dots(m);
   prefer_huge_pages(m.out);
   const int threads = threads_for(double(m.rows) * m.inner * m.columns / 8, m.threads);
   const Index panels = divide_up(m.columns, MatmulWorker::kColumns);

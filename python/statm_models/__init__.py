@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from statm_models.data.scenes import moving_shapes as moving_shapes
     from statm_models.data.video import DamagedVideoWarning as DamagedVideoWarning
     from statm_models.data.video import read_video as read_video
+    from statm_models.dynamics.predict import predict as predict
     from statm_models.evaluation import evaluate as evaluate
+    from statm_models.extraction import extract as extract
     from statm_models.metrics.ari import ari as ari
     from statm_models.metrics.ari import fg_ari as fg_ari
     from statm_models.metrics.iou import miou as miou
     from statm_models.presets import create as create
-    from statm_models.segmentation import segment as segment
     from statm_models.stket.detections import Detections as Detections
     from statm_models.stket.graph import scene_graphs as scene_graphs
+    from statm_models.tracking.segment import segment as segment
     from statm_models.training.train import train as train
     from statm_models.weights.arrays import load_weights as load_weights
     from statm_models.weights.checkpoint import save as save
@@ -40,15 +42,17 @@ _HOMES = {
     "ari": "metrics.ari",
     "create": "presets",
     "evaluate": "evaluation",
+    "extract": "extraction",
     "fg_ari": "metrics.ari",
     "load": "weights.load",
     "load_weights": "weights.arrays",
     "miou": "metrics.iou",
     "moving_shapes": "data.scenes",
+    "predict": "dynamics.predict",
     "read_video": "data.video",
     "save": "weights.checkpoint",
     "scene_graphs": "stket.graph",
-    "segment": "segmentation",
+    "segment": "tracking.segment",
     "train": "training.train",
 }
 

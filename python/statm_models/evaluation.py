@@ -1,9 +1,10 @@
 """`evaluate`: any family's scores, for one checkpoint or as a mean over several."""
 
 import inspect
+import math
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import nn
 from statm_kernels.ops.checks import expect_choice, expect_positive
 from statm_models.devices import device_named, inference
 from statm_models.families import family_of
+from statm_models.files import expect_free
 from statm_models.loading import default_workers
 from statm_models.weights.load import checkpoint_in, load
 
@@ -37,6 +39,11 @@ class Scores(NamedTuple):
     details: Mapping[str, Any] = {}
 
 
+def defined_mean(scores: Iterable[float]) -> float | None:
+    defined = [score for score in scores if not math.isnan(score)]
+    return statistics.fmean(defined) if defined else None
+
+
 def evaluate(
     checkpoints: Source | Sequence[Source],
     data: str | os.PathLike[str],
@@ -46,6 +53,7 @@ def evaluate(
     precision: str = "float32",
     batch_size: int | None = None,
     workers: int | None = None,
+    plot: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Score every video of a split. The result holds the counts, the metrics and the "protocol".
@@ -55,6 +63,7 @@ def evaluate(
     Args:
         checkpoints: what `load` takes, or a model, which is moved to the device; or a list of them.
         overrides: for `load`, such as a test-time `capacity`.
+        plot: a new .png, .pdf or .svg file, for a dynamics model's scores by step.
         options: those of the model's family, such as `split`, `frames` and `skip_first`.
     """
     sources = [checkpoints] if isinstance(checkpoints, str | os.PathLike | nn.Module) else list(checkpoints)
@@ -70,12 +79,23 @@ def evaluate(
     known = list(inspect.signature(score).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(f"{unknown[0]} does not apply to this model, whose options are {', '.join(known)}")
+    if "submission" in options and len(models) > 1:
+        raise ValueError("a submission holds the answers of one checkpoint")
+    if plot is not None:
+        from statm_models.plots import plot_by_step
+
+        if "horizon" not in known:
+            raise ValueError("plot does not apply to this model, which has no scores by step")
+        expect_choice("the plot's suffix", Path(plot).suffix.lower(), (".png", ".pdf", ".svg"))
+        expect_free(Path(plot))
     results = []
     for model in models:
         training = model.training
         with inference(target, precision):
             results.append(score(model.to(target).eval(), session, **options))
         model.train(training)
+    if plot is not None:
+        plot_by_step([result.details["by_step"] for result in results], Path(plot))
     first = results[0]
     protocol = {"protocol": first.protocol | {"precision": precision}}
     if len(results) == 1:

@@ -6,29 +6,49 @@ from typing import Any
 
 from torch import nn
 
+from statm_models.aloe.config import AloeConfig
+from statm_models.aloe.model import Aloe
+from statm_models.dynamics.config import DynamicsConfig
+from statm_models.dynamics.model import Dynamics
+from statm_models.extractor.config import ExtractorConfig
+from statm_models.extractor.model import Extractor
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.model import SAVi
+from statm_models.steve.config import STEVEConfig
+from statm_models.steve.model import STEVE
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.model import STKET
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # stored in checkpoints, and the name of its package
+    name: str  # stored in checkpoints
     config: Any
     model: type[nn.Module]
+    # These need the training stack, so they are named here and imported when asked for.
+    task_name: str
+    evaluate_name: str
 
-    # These need the training stack, so they are imported when asked for.
     @property
     def task(self) -> Any:
-        return pkgutil.resolve_name(f"statm_models.{self.name}.task:TASK")
+        return pkgutil.resolve_name(f"statm_models.{self.task_name}")
 
     @property
     def evaluate(self) -> Any:
-        return pkgutil.resolve_name(f"statm_models.{self.name}.evaluate:evaluate")
+        return pkgutil.resolve_name(f"statm_models.{self.evaluate_name}")
 
 
-FAMILIES = {family.name: family for family in [Family("savi", SAViConfig, SAVi), Family("stket", STKETConfig, STKET)]}
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family("savi", SAViConfig, SAVi, "savi.task:SAViTask", "tracking.evaluate:evaluate"),
+        Family("steve", STEVEConfig, STEVE, "steve.task:STEVETask", "tracking.evaluate:evaluate_in_clips"),
+        Family("extractor", ExtractorConfig, Extractor, "extractor.task:ExtractorTask", "extractor.evaluate:evaluate"),
+        Family("dynamics", DynamicsConfig, Dynamics, "dynamics.task:DynamicsTask", "dynamics.evaluate:evaluate"),
+        Family("aloe", AloeConfig, Aloe, "aloe.task:AloeTask", "aloe.evaluate:evaluate"),
+        Family("stket", STKETConfig, STKET, "stket.task:STKETTask", "stket.evaluate:evaluate"),
+    )
+}
 
 
 def family_of(config: object) -> Family:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock, Timeout
 
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX, LOCK_NAME = ".partial", ".lock"
 
 
 @contextmanager
@@ -24,6 +25,26 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         remove(partial)
+
+
+@contextmanager
+def locked(folder: Path, doing: str) -> Iterator[None]:
+    """For the one process that may write there. It clears away what a killed one left half written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK_NAME).acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"{folder}: another process is {doing} there") from None
+    with lock:
+        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            remove(leftover)
+        yield
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    if not Path(path).exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    return Path(path)
 
 
 def remove(path: Path) -> None:

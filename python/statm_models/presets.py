@@ -5,9 +5,13 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
+from statm_models.aloe.config import AloeConfig, AloeSettings
+from statm_models.dynamics.config import DynamicsConfig, DynamicsSettings
+from statm_models.extractor.config import ExtractorConfig, ExtractorSettings
 from statm_models.families import family_of
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.settings import SAViSettings
+from statm_models.steve.config import STEVEConfig, STEVESettings
 from statm_models.stket.config import STKETConfig, STKETSettings
 
 
@@ -53,6 +57,13 @@ PRESETS = {
     "statm_savi_tiny": Preset(
         _TINY, SAViSettings(steps=1800, batch_size=8, learning_rate=3e-3, max_grad_norm=0.1, warmup_steps=40)
     ),
+    "steve": Preset(STEVEConfig(), STEVESettings()),
+    "statm_steve": Preset(STEVEConfig(temporal="cs", residual="input"), STEVESettings(batch_size=12, frames=6)),
+    "savi_clevrer": Preset(ExtractorConfig(), ExtractorSettings()),
+    "statm_savi_clevrer": Preset(ExtractorConfig(predictor="statm"), ExtractorSettings()),
+    "slotformer": Preset(DynamicsConfig(kind="slotformer"), DynamicsSettings()),
+    "statm_dynamics": Preset(DynamicsConfig(), DynamicsSettings()),
+    "aloe": Preset(AloeConfig(), AloeSettings()),
     "stket": Preset(STKETConfig(), STKETSettings()),
     "stket_paper": Preset(_STKET_PAPER, STKETSettings()),
 }

@@ -10,6 +10,8 @@ import torch
 
 Call = Callable[[], object]
 _MIN_ROUNDS = 5
+# Calls that outlast a turn get fewer rounds, once they have taken this many times as long as was planned.
+_PATIENCE = 20
 _LONGEST_TURN_SECONDS = 0.004
 
 
@@ -28,7 +30,10 @@ def time_interleaved(
     turn_seconds = min(_LONGEST_TURN_SECONDS, seconds / _MIN_ROUNDS)
     turns = {name: _turn(call, device, name in graphs, turn_seconds) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(round(seconds / turn_seconds)):
+    deadline = time.perf_counter() + _PATIENCE * seconds * len(calls)
+    for done in range(round(seconds / turn_seconds)):
+        if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            break
         for name, (call, repeats, calls_each) in turns.items():
             samples[name].append(_clock(call, repeats, device) / calls_each)
     quartiles = {name: statistics.quantiles(found, n=4) for name, found in samples.items()}

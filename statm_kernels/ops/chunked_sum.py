@@ -34,19 +34,21 @@ class _ChunkedSum(torch.autograd.Function):
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in shared]
         trained = [leaf for leaf in leaves if leaf.requires_grad]
         totals = [torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in trained]
-        row_grads, found = [], []
+        row_grads: list[Tensor] = []
+        found = []
         # An enclosing checkpoint's hooks must not see these short-lived graphs.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
             for number, chunk in enumerate(rows.detach().split(sizes)):
-                values = terms(number, chunk.requires_grad_(), leaves)
+                values = terms(number, chunk.requires_grad_(rows.requires_grad), leaves)
+                wanted = [*trained, chunk] if rows.requires_grad else trained
                 with torch._C._DisableAutocast():
-                    row_grad, *grads = torch.autograd.grad(values.sum(), [chunk, *trained], materialize_grads=True)
+                    grads = torch.autograd.grad(values.sum(), wanted, materialize_grads=True)
                 if trained:
-                    torch._foreach_add_(totals, grads)
-                row_grads.append(row_grad)
+                    torch._foreach_add_(totals, grads[: len(trained)])
+                row_grads += grads[len(trained) :]
                 found.append(values.detach())
         sums = torch.stack(found).sum(0)
-        ctx.save_for_backward(torch.cat(row_grads), *totals)
+        ctx.save_for_backward(*([torch.cat(row_grads)] if row_grads else []), *totals)
         ctx.mark_non_differentiable(sums)
         return sums.sum(), sums
 
@@ -54,4 +56,4 @@ class _ChunkedSum(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple:
         grads = (d_total * grad for grad in ctx.saved_tensors)
-        return None, None, next(grads), *(next(grads) if needed else None for needed in ctx.needs_input_grad[3:])
+        return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)

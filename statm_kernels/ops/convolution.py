@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from statm_kernels.ops.cpp_eager import runs_on_cpp
 from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
@@ -115,7 +116,7 @@ def _by_torch(x: Tensor, weight: Tensor, d_out: Tensor, scale: int, for_bias: bo
     d_out = d_out.unflatten(3, (-1, scale)).unflatten(2, (-1, scale)).permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
     padding = weight.shape[2] // 2
     d_x = functional.conv_transpose2d(d_out, weight, padding=padding)
-    d_weight = torch.nn.grad.conv2d_weight(x, weight.shape, d_out, padding=padding)
+    d_weight = conv2d_weight(x, weight.shape, d_out, padding=padding)
     return d_x, d_weight, d_out.sum((0, 2, 3)) if for_bias else None
 
 

@@ -52,7 +52,7 @@ def test_several_checkpoints_give_a_mean_and_its_error(first_slots, movi, tmp_pa
     assert result["miou"] == pytest.approx(statistics.mean(alone))
     assert result["standard_error"]["miou"] == pytest.approx(statistics.stdev(alone) / 3**0.5)
     text = statm("eval", *paths, "--data", movi, "--frames", 2).stdout
-    assert f"miou: {result['miou']:.4f} +- " in text
+    assert f"miou: {result['miou']:.4g} +- " in text
     assert "movi_a validation, 2 videos" in text
 
 

@@ -15,6 +15,8 @@ pytest.importorskip("google_crc32c")
 pytest.importorskip("PIL")
 from statm_models.data.movi import MOVi
 from statm_models.data.tfrecord import Example, masked_crc
+from statm_models.savi.config import SAViConfig
+from statm_models.tracking.windows import Windows
 
 PLACES = {"104": 0, "101": 1, "102": 2, "103": 3, "201": 0, "202": 1}
 FIRST_SHARD = "movi_a-train.tfrecord-00000-of-00002"
@@ -53,7 +55,7 @@ def test_recorded_pipeline(name, objects, frames, size, movi):
     case, in_pixels = load_case("movi", name), name.endswith("pixel_flow")
     for number, item in enumerate(case.config["items"]):
         videos, recorded = videos_with(item["video_name"], movi, objects), case.under(f"{number}/")
-        clip = videos.window(PLACES[item["video_name"]], item.get("window_start", 0), frames, MOVi.provides)
+        clip = videos.read(PLACES[item["video_name"]], frames, MOVi.provides, item.get("window_start", 0))
         if crop := item.get("crop_top_left_height_width"):
             clip = clip.cropped(Crop(*crop))
         clip = clip.resized(size)
@@ -88,9 +90,9 @@ def test_crops_are_distributed_as_the_authors():
 
 def test_training_windows_do_not_overlap(movi):
     videos = MOVi(movi, "train")
-    starts = videos.read(0, 24, ()).video.flatten(1).sum(1).tolist()
-    windows = (videos.read(0, 6, (), np.random.default_rng(seed)) for seed in range(20))
-    assert {starts.index(clip.video.flatten(1).sum(1)[0].item()) for clip in windows} == {0, 6, 12, 18}
+    frames, windows = videos.read(0, 24, ()).video, Windows(videos, SAViConfig(size=128), 6)
+    firsts = (windows.example(0, np.random.default_rng(seed))["video"][0] for seed in range(20))
+    assert {int((frames == first).flatten(1).all(1).nonzero()) for first in firsts} == {0, 6, 12, 18}
 
 
 def varint(n):

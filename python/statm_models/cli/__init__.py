@@ -10,7 +10,9 @@ with one_line_errors():
     from statm_models.cli.check import check
     from statm_models.cli.demo import demo
     from statm_models.cli.evaluate import evaluate
+    from statm_models.cli.extract import extract
     from statm_models.cli.graph import graph
+    from statm_models.cli.predict import predict
     from statm_models.cli.segment import segment
     from statm_models.cli.train import train
 
@@ -26,6 +28,8 @@ _COMMANDS: dict[str, Callable] = {
     "train": train,
     "eval": evaluate,
     "segment": segment,
+    "extract": extract,
+    "predict": predict,
     "graph": graph,
 }
 for name, command in _COMMANDS.items():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 # By the module that each package installs.
 _TRAIN_EXTRA = {"PIL": "pillow", "google_crc32c": "google-crc32c", "yaml": "pyyaml"} | {
     name: name
-    for name in "av lightning msgpack pydantic rich safetensors scipy tensorboard typer".split()  # noqa: SIM905
+    for name in "av lightning matplotlib msgpack pydantic rich safetensors scipy tensorboard typer".split()  # noqa: SIM905
 }
 
 

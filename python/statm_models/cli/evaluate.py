@@ -13,6 +13,7 @@ from statm_models.cli.options import (
     Overrides,
     Precision,
     Protocol,
+    Slots,
     Workers,
     given,
     parse_overrides,
@@ -24,11 +25,17 @@ def evaluate(
     checkpoints: Annotated[
         list[Path], typer.Argument(help="Files or runs' folders. Several give a mean and its error.")
     ],
-    data: Annotated[str, typer.Option(help="A data set's folder, or builtin:shapes.")],
+    data: Annotated[str, typer.Option(help="A data set's folder, builtin:shapes or builtin:collisions.")],
     split: Annotated[str | None, typer.Option(help="Such as test.", show_default="the paper's")] = None,
     frames: Annotated[int | None, typer.Option(help="Score only the first so many.", show_default="all")] = None,
     skip_first: Annotated[bool, typer.Option("--skip-first", help="Do not score the first frame.")] = False,
     capacity: Capacity = None,
+    clip_frames: Annotated[int | None, typer.Option(help="For STEVE: start afresh so often.", show_default="6")] = None,
+    slots: Slots = None,
+    horizon: Annotated[int | None, typer.Option(help="For dynamics: steps to predict.", show_default="42")] = None,
+    lpips: Annotated[bool, typer.Option("--lpips", help="For dynamics: add LPIPS, which downloads VGG-16.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="For dynamics: a new picture of the scores by step.")] = None,
+    submission: Annotated[Path | None, typer.Option(help="For Aloe: a new JSON file of its answers.")] = None,
     protocol: Protocol = None,
     detector: Detector = None,
     cache: Annotated[Path | None, typer.Option(help="For STKET: keep detector features here.")] = None,
@@ -42,17 +49,18 @@ def evaluate(
     """Score checkpoints on every video of a split."""
     changes = parse_overrides(overrides, capacity, protocol=protocol)
     options = given(split=split, frames=frames, skip_first=skip_first or None, detector=detector, cache=cache)
+    options |= given(clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission)
 
     from statm_models.evaluation import evaluate
 
     how: dict[str, Any] = {"device": device, "precision": precision, "batch_size": batch_size, "workers": workers}
-    result = evaluate(checkpoints, data, overrides=changes, **how, **options)
+    result = evaluate(checkpoints, data, overrides=changes, plot=plot, **how, **options)
     if as_json:
         return print_json(result)
     errors = result.get("standard_error", {})
     for name, value in result.items():
         if isinstance(value, float):
-            print(f"{name}: {value:.4f}" + (f" +- {errors[name]:.4f}" if errors else ""))
+            print(f"{name}: {value:.4g}" + (f" +- {errors[name]:.2g}" if errors else ""))
         elif not isinstance(value, dict | list):
             print(f"{name}: {'undefined' if value is None else value}")
     if "by_predicate" in result:

@@ -12,6 +12,7 @@ Workers = Annotated[int | None, typer.Option(help="Loader processes.", show_defa
 Capacity = Annotated[str | None, typer.Option(metavar="FRAMES|all", help="The memory's size.", show_default=False)]
 Protocol = Annotated[str | None, typer.Option(help="For STKET: predcls, sgcls or sgdet.", show_default=False)]
 Detector = Annotated[str | None, typer.Option(help="For STKET: STTran's faster_rcnn_ag.pth.", show_default=False)]
+Slots = Annotated[str | None, typer.Option(help="For dynamics and Aloe: what statm extract wrote.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", "-s", metavar="NAME=VALUE", help="Change a setting. May be repeated.", show_default=False),

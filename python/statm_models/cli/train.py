@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from statm_models.cli.options import Detector, Device, Json, Overrides, Protocol, Workers, parse_overrides, print_json
+from statm_models.cli.options import (
+    Detector,
+    Device,
+    Json,
+    Overrides,
+    Protocol,
+    Slots,
+    Workers,
+    parse_overrides,
+    print_json,
+)
 
 
 def train(
@@ -18,6 +28,7 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Over all ranks.", show_default="the preset's")] = None,
     seed: Annotated[int | None, typer.Option(help="For weights and data.", show_default="0")] = None,
     precision: Annotated[str | None, typer.Option(help="bfloat16 is mixed precision.", show_default="float32")] = None,
+    slots: Slots = None,
     protocol: Protocol = None,
     detector: Detector = None,
     glove: Annotated[str | None, typer.Option(help="For STKET: such as glove.6B.200d.txt.", show_default=False)] = None,
@@ -31,9 +42,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it. For several GPUs, start it with torchrun."""
-    for_stket = {"protocol": protocol, "detector": detector, "glove": glove}
+    of_families = {"slots": slots, "protocol": protocol, "detector": detector, "glove": glove}
     settings = parse_overrides(
-        overrides, steps=steps, batch_size=batch_size, seed=seed, precision=precision, **for_stket
+        overrides, steps=steps, batch_size=batch_size, seed=seed, precision=precision, **of_families
     )
 
     from statm_models.presets import expect_known, preset_named

@@ -33,6 +33,9 @@ class Clip(NamedTuple):
             return self
         return Clip._make(x if x is None else torch.cat([x, x.new_zeros(frames - len(x), *x.shape[1:])]) for x in self)
 
+    def between(self, start: int, end: int) -> "Clip":
+        return Clip._make(x if x is None else x[start:end] for x in self)
+
     def cropped(self, crop: Crop) -> "Clip":
         rows, columns = slice(crop.top, crop.top + crop.height), slice(crop.left, crop.left + crop.width)
         images = {name: getattr(self, name) for name in ("video", "labels", "flow", "depth")}
@@ -73,13 +76,24 @@ class Videos(ABC):
     fingerprint: str  # changes if the videos or their order do
     provides: frozenset[str]  # the optional fields of `Clip`
     frames: int  # of a video, for evaluation
+    max_objects = 0  # the boxes of a frame
+    # Whether a video that cannot be read is reported and left out. Otherwise it is an error.
+    skips_unreadable = False
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
-        """That many frames with the `wanted` fields: the first ones or, given `rng`, a window for training."""
+    def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
+        """That many frames, with the `wanted` fields."""
+
+    def number(self, index: int) -> int:
+        """What stored slots know that video by."""
+        return index
+
+    def starts(self, frames: int) -> range:
+        """Where training may start a window of that many frames. By default, windows do not overlap."""
+        return range(0, max(self.frames - frames, 0) + 1, frames)
 
 
 def flow_to_rgb(flow: Tensor) -> Tensor:

@@ -58,11 +58,7 @@ class MOVi(Videos):
     def __len__(self) -> int:
         return len(self.records)
 
-    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
-        window = 0 if rng is None else int(rng.integers(max(self.frames // frames, 1)))
-        return self.window(index, window * frames, frames, wanted)
-
-    def window(self, index: int, start: int, frames: int, wanted: Collection[str]) -> Clip:
+    def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         record = self.records[index]
         payload = record.read()
         try:

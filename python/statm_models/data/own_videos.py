@@ -1,23 +1,17 @@
-"""A user's videos and folders of frames as a training set. Each is decoded once, into a cache at the model's size."""
+"""A user's videos and folders of frames as a training set."""
 
-import hashlib
 import os
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
-from filelock import FileLock
 
 from statm_models.data.clip import Clip, Videos
-from statm_models.data.video import IMAGE_SUFFIXES, iter_frames, squeezed
-from statm_models.files import GrowingArray, atomic
-from statm_models.progress import tracked
+from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads, parts_of
+from statm_models.data.video import IMAGE_SUFFIXES
 
 _VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv"}
 _VIDEO_SUFFIXES |= {".ts", ".webm", ".wmv"}
-_CACHE_VERSION = 1
 
 
 def find_videos(root: Path) -> list[Path]:
@@ -44,43 +38,19 @@ class OwnVideos(Videos):
 
     def __init__(self, root: Path, size: int, frames: int, cache: Path) -> None:
         videos, self.frames = find_videos(root), frames
-        cache.mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            cached = pool.map(lambda video: _cached(video, size, cache), videos)
-            self._files = list(tracked(cached, "Decoding videos", len(videos)))
+        self._files = each_in_threads(lambda video: cached_frames(video, size, cache, antialias=True), videos)
         lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
         self._windows = np.array(
             [(i, max(min(t, length - frames), 0)) for i, length in enumerate(lengths) for t in range(0, length, frames)]
         )
         self.description = f"{len(videos):,} videos, {sum(lengths):,} frames"
-        self.fingerprint = repr([(os.path.relpath(video, root), _sizes(video)) for video in videos])
+        self.fingerprint = repr(
+            [(os.path.relpath(video, root), sum(part.stat().st_size for part in parts_of(video))) for video in videos]
+        )
 
     def __len__(self) -> int:
         return len(self._windows)
 
-    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
-        video, start = self._windows[index]
-        pixels = torch.tensor(np.load(self._files[video], mmap_mode="r")[start : start + frames])
-        return Clip(pixels / 255, torch.ones(len(pixels), dtype=torch.bool)).padded(frames)
-
-
-def _parts(video: Path) -> list[Path]:
-    return (
-        sorted(file for file in video.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES) if video.is_dir() else [video]
-    )
-
-
-def _sizes(video: Path) -> int:
-    return sum(part.stat().st_size for part in _parts(video))
-
-
-def _cached(video: Path, size: int, cache: Path) -> Path:
-    stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in _parts(video)]
-    file = cache / f"{hashlib.sha256(ascii((_CACHE_VERSION, size, stamps)).encode()).hexdigest()[:32]}.npy"
-    with FileLock(file.with_suffix(".lock")):  # ranks share the cache
-        if not file.exists():
-            with atomic(file) as partial, partial.open("wb") as opened:
-                array = GrowingArray(opened)
-                for frame in iter_frames(video):
-                    array.extend(squeezed(frame.pixels[None], size, size).numpy())
-    return file
+    def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
+        video, first = self._windows[index]
+        return cached_clip(self._files[video], first + start, frames)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,11 +89,14 @@ class Shapes(Videos):
     def __len__(self) -> int:
         return len(self._seeds)
 
-    def read(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator | None = None) -> Clip:
-        scenes = moving_shapes(1, frames, self._size, seed=self._seeds[index])
-        flow = scenes.flow[0] if "flow" in wanted else None
-        boxes = _visible_boxes(scenes.labels[0])
-        return Clip(scenes.video[0], torch.ones(frames, dtype=torch.bool), boxes, scenes.labels[0], flow)
+    def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
+        scenes = moving_shapes(1, start + frames, self._size, seed=self._seeds[index])
+        flow, labels = scenes.flow[0, start:] if "flow" in wanted else None, scenes.labels[0, start:]
+        return Clip(scenes.video[0, start:], torch.ones(frames, dtype=torch.bool), _visible_boxes(labels), labels, flow)
+
+    def starts(self, frames: int) -> range:
+        """Objects start apart, so that each gets a box."""
+        return range(1)
 
 
 def _paths(uniform: Callable[..., Tensor], radii: Tensor, times: Tensor) -> Tensor:

@@ -3,26 +3,46 @@
 import os
 from pathlib import Path
 
+from statm_models.data.clevrer import SPLITS, Clevrer, files_in, is_clevrer
 from statm_models.data.clip import Videos
 from statm_models.data.movi import MOVi, find_shards
+from statm_models.data.own_videos import OwnVideos, find_videos
 from statm_models.data.scenes import Shapes
+from statm_models.files import existing
 
-SHAPES = "builtin:shapes"
+SHAPES, COLLISIONS = "builtin:shapes", "builtin:collisions"
 Data = str | os.PathLike[str]
 
 
-def existing(data: Data) -> Path:
-    if not Path(data).exists():
-        raise FileNotFoundError(f"{data}: no such file or folder")
-    return Path(data)
+def kind_of(data: Data) -> str:
+    """One of "shapes", "movi" and "clevrer", or "own" for a user's videos. Anything else is refused."""
+    if data == SHAPES:
+        return "shapes"
+    if find_shards(root := existing(data)):
+        return "movi"
+    if root.is_dir() and is_clevrer(root):
+        return "clevrer"
+    find_videos(root)
+    return "own"
 
 
-def is_annotated(data: Data) -> bool:
-    return data == SHAPES or bool(find_shards(existing(data)))
+def splits_of(data: Data) -> list[str]:
+    if (kind := kind_of(data)) == "movi":
+        return sorted({match["split"] for match in find_shards(Path(data)).values()})
+    present = {number for part, number in files_in(Path(data)) if part == "video"} if kind == "clevrer" else None
+    return [split for split, numbers in SPLITS.items() if present is None or present.intersection(numbers)] or ["train"]
 
 
-def annotated_videos(data: Data, split: str, size: int) -> Videos:
-    """MOVi or the built-in scenes, which are drawn at `size`."""
-    if not is_annotated(data):
-        raise ValueError(f"{data}: holds no MOVi shards; scores need true masks, as MOVi and {SHAPES} have")
-    return Shapes(split, size) if data == SHAPES else MOVi(Path(data), split)
+def data_set(data: Data, split: str, size: int, cache: Path | None = None) -> Videos:
+    """Those that are drawn or decoded for the occasion come at `size`."""
+    if (kind := kind_of(data)) == "own":
+        raise ValueError(f"{data}: holds no MOVi shards and is not CLEVRER, so it has no splits and no true masks")
+    if kind == "clevrer":
+        return Clevrer(Path(data), split, size, cache)
+    return Shapes(split, size) if kind == "shapes" else MOVi(Path(data), split)
+
+
+def training_videos(data: Data, size: int, frames: int, cache: Path) -> Videos:
+    return (
+        OwnVideos(Path(data), size, frames, cache) if kind_of(data) == "own" else data_set(data, "train", size, cache)
+    )

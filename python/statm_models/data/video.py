@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from statm_models.files import existing
+
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
@@ -62,16 +64,14 @@ def count_frames(path: str | os.PathLike[str]) -> int | None:
     return next(_frames(Path(path)))[1] or None
 
 
-def squeezed(frames: Tensor, height: int, width: int) -> Tensor:
-    """[T, 3, H, W] resized with antialiasing, whatever that does to the aspect ratio."""
-    return functional.interpolate(frames, (height, width), mode="bilinear", antialias=True)
+def squeezed(frames: Tensor, height: int, width: int, antialias: bool = True) -> Tensor:
+    """[T, 3, H, W] resized, whatever that does to the aspect ratio."""
+    return functional.interpolate(frames, (height, width), mode="bilinear", antialias=antialias)
 
 
 def _frames(path: Path) -> Iterator[tuple[Frame, int]]:
     """Each frame, with the number of frames that the header or the folder promises (0 if unknown)."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    return _folder_frames(path) if path.is_dir() else _file_frames(path)
+    return _folder_frames(path) if existing(path).is_dir() else _file_frames(path)
 
 
 def _folder_frames(folder: Path) -> Iterator[tuple[Frame, int]]:

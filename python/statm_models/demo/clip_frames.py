@@ -32,7 +32,8 @@ def read_thinned(path: Path) -> Thinned:
         if (total - 1) % stride:
             continue
         sides = frame.pixels.shape[1:]
-        kept.append(squeezed(frame.pixels[None], *(max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides))[0])
+        height, width = (max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides)
+        kept.append(squeezed(frame.pixels[None], height, width)[0])
         times.append(frame.seconds or 0.0)
         if len(kept) > _MAX_FRAMES:
             kept, times, stride = kept[::2], times[::2], 2 * stride

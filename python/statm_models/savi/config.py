@@ -40,7 +40,8 @@ class SAViConfig:
     iterations: int = 1
     corrector_qkv_dim: int = 128
 
-    # The predictor: the arguments of `STATM`.
+    # The STATM "block", whose arguments follow; or a whole "dynamics" model, or "slotformer".
+    predictor: str = "block"
     heads: int = 4
     qkv_dim: int = 128
     mlp_dim: int = 256
@@ -67,6 +68,7 @@ class SAViConfig:
         expect_choice("size", self.size, range(1, 4097))
         expect_choice("slots", self.slots, range(1, 257))
         expect_choice("first_slots", self.first_slots, HINTS + UNHINTED)
+        expect_choice("predictor", self.predictor, ("block", "dynamics", "slotformer"))
         expect_choice("backbone", self.backbone, ("cnn", "resnet"))
         expect_choice("transformer_layers", self.transformer_layers, range(65))
         if self.transformer_dim % self.transformer_heads:

@@ -12,11 +12,15 @@ from statm_kernels.initializers import dense
 from statm_kernels.ops.checks import expect_shape
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.encoder import CNN, normed_mlp
+from statm_models.tracking.unhinted import GaussianSlots, LearnedSlots
 
 
 def initial_slots(config: SAViConfig) -> nn.Module:
-    kinds = {"boxes": BoxSlots, "centres": BoxSlots, "masks": MaskSlots, "learned": LearnedSlots}
-    return kinds.get(config.first_slots, GaussianSlots)(config)
+    if config.hinted:
+        return (MaskSlots if config.first_slots == "masks" else BoxSlots)(config)
+    if config.first_slots == "learned":
+        return LearnedSlots(config.slots, config.dim)
+    return GaussianSlots(config.slots, config.dim, learns=config.first_slots == "gaussian")
 
 
 class BoxSlots(nn.Module):
@@ -62,41 +66,3 @@ class MaskSlots(nn.Module):
         maps = self.position(self.cnn(masks.flatten(0, 1)[:, None]).permute(0, 2, 3, 1))
         slots = self.mlp(self.per_position(maps).mean(dim=(1, 2)))
         return slots.unflatten(0, masks.shape[:2]), ~masks.flatten(2).any(dim=2)
-
-
-class _Unhinted(nn.Module):
-    def forward(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if boxes is not None or masks is not None:
-            raise ValueError("this model finds objects by itself, and takes no boxes or masks")
-        slots = self.draw(video)
-        return slots, slots.new_zeros(slots.shape[:2], dtype=torch.bool)
-
-    def draw(self, video: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class LearnedSlots(_Unhinted):
-    """The same learned slots for every clip."""
-
-    def __init__(self, config: SAViConfig) -> None:
-        super().__init__()
-        self.slots = nn.Parameter(torch.randn(config.slots, config.dim))
-
-    def draw(self, video: Tensor) -> Tensor:
-        return self.slots.expand(len(video), -1, -1)
-
-
-class GaussianSlots(_Unhinted):
-    """Fresh noise for every clip, in evaluation too."""
-
-    def __init__(self, config: SAViConfig) -> None:
-        super().__init__()
-        self.shape, self.learns = (config.slots, config.dim), config.first_slots == "gaussian"
-        if self.learns:
-            self.mean, self.log_deviation = (
-                nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, config.dim))) for _ in range(2)
-            )
-
-    def draw(self, video: Tensor) -> Tensor:
-        noise = torch.randn(len(video), *self.shape, dtype=video.dtype, device=video.device)
-        return self.mean + self.log_deviation.exp() * noise if self.learns else noise

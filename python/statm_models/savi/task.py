@@ -1,7 +1,6 @@
 """Training SAVi."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,43 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.data.clip import Videos, random_crop
-from statm_models.data.own_videos import OwnVideos, find_videos
-from statm_models.data.sources import SHAPES, annotated_videos, is_annotated
-from statm_models.pictures import filmstrip
-from statm_models.savi.config import SAViConfig
-from statm_models.savi.inputs import expect_provided, hint_fields, hints, model_inputs
+from statm_models.data.sources import kind_of, training_videos
 from statm_models.savi.model import SAVi
 from statm_models.savi.sampled_loss import OPENING, POINTS, sampled_loss
 from statm_models.savi.settings import SAViSettings
+from statm_models.tracking.inputs import hints
+from statm_models.tracking.windows import Windows, pictures_of
 from statm_models.training.settings import warm_cosine
 from statm_models.training.soap import Soap, soap_schedule
-from statm_models.training.task import Examples, Task
+from statm_models.training.task import Task
 
 
-@dataclass
-class Windows(Examples):
-    videos: Videos
-    config: SAViConfig
-    settings: SAViSettings
-
-    def __post_init__(self) -> None:
-        self.description, self.fingerprint = self.videos.description, self.videos.fingerprint
-        self._wanted = hint_fields(self.config) | set(self.config.targets) - {"rgb"}
-        expect_provided(self.videos, self._wanted)
-
-    def __len__(self) -> int:
-        return len(self.videos)
+class _WindowsWithDraws(Windows):
+    """The draws choose the sampled pixels. They come with the example, so that they do not depend on its batch."""
 
     def example(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
-        clip = self.videos.read(index, self.settings.frames, self._wanted, rng)
-        if self.settings.crop:
-            clip = clip.cropped(random_crop(clip.video.shape[2], clip.video.shape[3], rng))
-        clip = clip.resized(self.config.size)
-        example = model_inputs(clip, self.config) | {name: clip.target(name) for name in self.config.targets}
-        if self.config.decoder == "pixel":
-            example["draws"] = torch.from_numpy(rng.random((self.settings.frames, POINTS, 3), np.float32))
-        return example
+        return super().example(index, rng) | {
+            "draws": torch.from_numpy(rng.random((self.frames, POINTS, 3), np.float32))
+        }
 
 
 class SAViTask(Task):
@@ -53,19 +33,18 @@ class SAViTask(Task):
 
     def __init__(self, model: SAVi, settings: SAViSettings, data: str, cache: Path, device: torch.device) -> None:
         super().__init__(model, settings, data, cache, device)
-        self._sampled, size = model.config.decoder == "pixel", model.config.size
-        if is_annotated(data):
-            videos = annotated_videos(data, "train", size)
-        else:
-            videos = OwnVideos(Path(data), size, settings.frames, cache)
-        self.examples = Windows(videos, model.config, settings)
+        config, self._sampled = model.config, model.config.decoder == "pixel"
+        videos, kind = (
+            training_videos(data, config.size, settings.frames, cache),
+            _WindowsWithDraws if self._sampled else Windows,
+        )
+        self.examples = kind(videos, config, settings.frames, config.targets, settings.crop)
 
     @classmethod
-    def defaults_for(cls, config: SAViConfig, data: str) -> dict[str, Any]:
-        if is_annotated(data):
-            return {"targets": ("flow",)} if data == SHAPES and "depth" in config.targets else {}
-        find_videos(Path(data))
-        return {"targets": ("rgb",), "first_slots": "learned"}
+    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
+        if (kind := kind_of(data)) in ("own", "clevrer"):
+            return {"targets": ("rgb",), "first_slots": "learned"}
+        return {"targets": ("flow",)} if kind == "shapes" and "depth" in config.targets else {}
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         model, progress = self.model, step / self.steps
@@ -89,13 +68,4 @@ class SAViTask(Task):
         ]
 
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Rows: the video, its masks, and each target above what was decoded for it."""
-        batch = {name: x[:1] for name, x in batch.items()}
-        out = self.model(batch["video"], **hints(batch, self.model.config))
-        rows = [batch["video"][0], out.masks[0].max(dim=1).indices]
-        for name, decoded in out.targets.items():
-            rows += [x[0] / batch[name].max().clamp(min=1) for x in (batch[name], decoded)]
-        return {"masks": filmstrip(*rows)}
-
-
-TASK = SAViTask
+        return pictures_of(self.model, batch)

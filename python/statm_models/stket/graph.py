@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from statm_kernels.ops.checks import expect_choice
-from statm_models.data.sources import existing
 from statm_models.data.video import Frame, count_frames, iter_frames
 from statm_models.devices import device_named, inference
-from statm_models.files import atomic, expect_free
+from statm_models.files import atomic, existing, expect_free
 from statm_models.metrics.recall import CONSTRAINTS, Graph, candidates
 from statm_models.progress import tracked
 from statm_models.stket.config import STKETConfig
@@ -25,7 +24,7 @@ from statm_models.stket.model import STKET
 from statm_models.stket.protocols import Given, in_sequence, observe, predict
 from statm_models.stket.scene import Scene
 from statm_models.stket.scenes import expect_detector_fits
-from statm_models.weights.load import load, load_detector
+from statm_models.weights.load import load_detector, load_kind
 
 FORMAT_VERSION = 1
 # About that of Action Genome's annotated frames.
@@ -58,9 +57,7 @@ def scene_graphs(
     if fps is not None and not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, got {fps}")
     target, folder = device_named(device), Path(out or f"{existing(video).resolve().stem}-graphs")
-    model = load(checkpoint, **overrides or {})
-    if not isinstance(model, STKET):
-        raise ValueError(f"{checkpoint}: is a checkpoint of another model, {type(model).__name__}, and not of STKET")
+    model = load_kind(checkpoint, STKET, **overrides or {})
     config = model.to(target).config
     expect_detector_fits(config)
     if boxes is None and config.protocol != "sgdet":

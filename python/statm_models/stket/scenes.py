@@ -14,8 +14,8 @@ import torch
 
 from statm_models.data.action_genome import Annotated, is_action_genome, read_split
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES
-from statm_models.data.sources import existing
 from statm_models.data.video import read_video
+from statm_models.files import existing
 from statm_models.progress import log, tracked
 from statm_models.stket.config import UNION_SIDE, STKETConfig
 from statm_models.stket.protocols import Given, in_sequence, observe

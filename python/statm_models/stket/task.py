@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.data.sources import existing
+from statm_models.files import existing
 from statm_models.progress import tracked
 from statm_models.stket.config import STKETConfig, STKETSettings
 from statm_models.stket.detections import Detections
@@ -72,7 +72,7 @@ class STKETTask(Task):
         self._held_out, self.validates = split.files(sorted(order[:held]), False), held > 0
 
     @classmethod
-    def defaults_for(cls, config: STKETConfig, data: str) -> dict[str, Any]:
+    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
         existing(data)
         return {}
 
@@ -111,10 +111,7 @@ class STKETTask(Task):
             rate, best = (rate, score) if score > best + _LEAST_GAIN else (max(rate / 2, min(rate, _LEAST_RATE)), best)
         return [rate]
 
-    def validate(self, device: torch.device) -> float:
+    def validate(self, device: torch.device, step: int) -> float:
         return recall_over(self.model, map(read_scene, self._held_out), list(map(str, self._held_out))).summary()[
             "with/R@20"
         ]
-
-
-TASK = STKETTask

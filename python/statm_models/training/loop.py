@@ -126,7 +126,7 @@ class Loop(LightningModule):
         validates = task.validates_at(step)
         if validates:
             with self._evaluating():
-                score = self.trainer.strategy.broadcast(task.validate(self.device))
+                score = self.trainer.strategy.broadcast(task.validate(self.device, step))
             self.progress = replace(self.progress, scores=[*self.progress.scores, score])
             self._curves["validation"] = score
         self.trainer.should_stop = bool(self.stop_signal)

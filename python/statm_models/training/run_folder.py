@@ -1,16 +1,15 @@
 """A run's folder: what run it is, its checkpoints and its result."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from statm_models.files import PARTIAL_SUFFIX, atomic, remove
+from statm_models.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, locked
 from statm_models.training.task import Task
 from statm_models.weights.checkpoint import Progress, save
 from statm_models.weights.load import RESULT_NAME, by_number
@@ -23,7 +22,7 @@ _KEPT_CHECKPOINTS = 2
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.result, self.cache = path, path / RESULT_NAME, path / "cache"
-        self.curves, self._record, self._lock = path / "tensorboard", path / "run.json", path / ".lock"
+        self.curves, self._record, self._lock = path / "tensorboard", path / "run.json", path / LOCK_NAME
 
     def expect(self, identity: Mapping[str, Any]) -> None:
         """Raise unless the folder is free, or holds a run that agrees with `identity`."""
@@ -43,17 +42,8 @@ class RunFolder:
                     "choose another output, or repeat that run's command to resume it"
                 )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._lock).acquire(timeout=0)
-        except Timeout:
-            raise FileExistsError(f"{self.path}: another process is training there") from None
-        with lock:
-            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                remove(leftover)
-            yield
+    def locked(self) -> AbstractContextManager:
+        return locked(self.path, "training")
 
     def record(self, identity: Mapping[str, Any]) -> None:
         with atomic(self._record) as partial:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_kernels.ops.checks import expect_choice, expect_positive, expect_probability
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,18 @@ class Settings:
         for name in ("learning_rate", "max_grad_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, got {value}")
+
+
+@dataclass(frozen=True)
+class CosineSettings(Settings):
+    """SlotFormer's schedule: from a hundredth of the rate up to it, and along half a cosine back."""
+
+    max_grad_norm: float | None = None
+    warmup_share: float = 0.025
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        expect_probability("warmup_share", self.warmup_share)
 
 
 def warm_cosine(step: int, warmup: int, steps: int, floor: float = 0.0) -> float:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from statm_models.training.settings import warm_cosine
+
 
 class Examples(ABC):
     """A training set. Loader workers get a copy, so it holds no model."""
@@ -42,7 +44,7 @@ class Task(ABC):
         self.model, self.settings = model, settings
 
     @classmethod
-    def defaults_for(cls, config: Any, data: str) -> dict[str, Any]:
+    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
         """The settings that this data changes in a preset. It raises for data that cannot be used at all."""
         return {}
 
@@ -67,14 +69,17 @@ class Task(ABC):
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], fused=True)
 
-    @abstractmethod
     def rates(self, step: int, scores: Sequence[float]) -> Sequence[float]:
         """The learning rate of each parameter group. `scores` are those of the validations so far."""
+        return [
+            self.settings.learning_rate
+            * warm_cosine(step, int(self.settings.warmup_share * self.steps), self.steps, 0.01)
+        ]
 
     def pictures(self, batch: Any) -> dict[str, Tensor]:
         """For TensorBoard: each [3, height, width] in [0, 1]."""
         return {}
 
-    def validate(self, device: torch.device) -> float:
+    def validate(self, device: torch.device, step: int) -> float:
         """A score on held-out examples; higher is better."""
         raise NotImplementedError

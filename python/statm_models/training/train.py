@@ -64,7 +64,7 @@ def train(
     expect_known(preset, overrides, *chosen)
     expect_positive(accumulate=accumulate, checkpoint_every=checkpoint_every)
     expect_choice("workers", workers or 0, range(1025))
-    defaults = family.task.defaults_for(_overridden(chosen, overrides).config, data)
+    defaults = family.task.defaults_for(*_overridden(chosen, overrides), data)
     config, settings = _overridden(chosen, defaults | overrides)
     if settings.batch_size % (ranks * accumulate):
         raise ValueError(f"batch_size {settings.batch_size} does not divide among {ranks} ranks x {accumulate} parts")

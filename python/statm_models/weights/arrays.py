@@ -1,15 +1,33 @@
 """Strict loading of named arrays."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from statm_models.aloe.model import Aloe
+from statm_models.dynamics.model import Dynamics
+from statm_models.extractor.model import Extractor
+from statm_models.steve.model import STEVE
 from statm_models.stket.model import STKET
+from statm_models.weights import torch_layouts
 from statm_models.weights.flax_layout import canonical_path, flax_layout
+from statm_models.weights.place import Place
 from statm_models.weights.stket_layout import stket_layout, unpacked
+
+_LAYOUTS: dict[type, Callable] = {
+    STKET: stket_layout,
+    STEVE: torch_layouts.steve_layout,
+    Extractor: torch_layouts.extractor_layout,
+    Dynamics: torch_layouts.dynamics_layout,
+    Aloe: torch_layouts.aloe_layout,
+}
+
+
+def published_layout(module: nn.Module) -> dict[str, Place]:
+    return dict(next((layout for kind, layout in _LAYOUTS.items() if isinstance(module, kind)), flax_layout)(module))
 
 
 @torch.no_grad()
@@ -17,19 +35,17 @@ def load_weights(module: nn.Module, arrays: Mapping[str, Any]) -> None:
     """Copy published weights into a model, a `STATM` block or a `SlotAttention` layer: all of them, or none.
 
     Args:
-        arrays: NumPy arrays or tensors. For STKET they have the names of the released state dict. Otherwise they go by
-            Flax path, such as "MLP_0/dense_mlp_0/kernel"; the fixed `pos_embedding` grids may be left out.
+        arrays: NumPy arrays or tensors, by the names of the published code. Those of SAVi and of the layers are Flax
+            paths, such as "MLP_0/dense_mlp_0/kernel"; their fixed `pos_embedding` grids may be left out.
     """
-    if isinstance(module, STKET):
-        layout, arrays = stket_layout(module), unpacked(arrays)
-    else:
-        layout, arrays = flax_layout(module), {canonical_path(str(name)): array for name, array in arrays.items()}
+    layout = published_layout(module)
+    arrays = unpacked(arrays) if isinstance(module, STKET) else {canonical_path(str(k)): x for k, x in arrays.items()}
     weights = {name for name, place in layout.items() if not place.fixed}
     expect_names(module, weights - arrays.keys(), arrays.keys() - layout.keys())
     copies = []
     for name, array in arrays.items():
         target = layout[name].view(layout[name].tensor)
-        source = _converted(name, array, target)
+        source = layout[name].convert(_converted(name, array, target))
         if name in weights:
             copies.append((target, source))
         elif not torch.allclose(source, target, rtol=0, atol=8 * max(torch.finfo(target.dtype).eps, 2**-23)):

@@ -35,8 +35,11 @@ def canonical_path(path: str) -> str:
 
 
 def _savi(model: SAVi) -> _Places:
-    if not isinstance(model.initial_slots, BoxSlots) or not isinstance(model.decoder, BroadcastDecoder):
-        raise ValueError("only models with boxes or centres, and a convolutional decoder have a published form to load")
+    usual = isinstance(model.initial_slots, BoxSlots) and isinstance(model.predictor, STATM)
+    if not usual or not isinstance(model.decoder, BroadcastDecoder):
+        raise ValueError(
+            "only models with boxes or centres, the block and a convolutional decoder have a published form to load"
+        )
     yield from _mlp("CoordinateEncoderStateInit_0/MLP_0/", model.initial_slots.mlp)
     yield from _encoder("FrameEncoder_0/", model.encoder)
     yield from _slot_attention("SlotAttention_0/", model.corrector)
@@ -129,7 +132,7 @@ def _slot_attention(path: str, layer: SlotAttention) -> _Places:
     for index, gate in enumerate("rzn"):
         yield from _dense(f"{cell}i{gate}/", layer.gru.from_input, _rows(index, layer.dim))
         yield from _dense(f"{cell}h{gate}/", layer.gru.from_state, _rows(index, layer.dim))
-    yield f"{cell}hn/bias", Place(layer.gru.candidate_bias)
+    yield f"{cell}hn/bias", Place(layer.gru.state_bias)
     if isinstance(layer.mlp, nn.Sequential):
         yield from _mlp(f"{path}MLP_0/", layer.mlp)
 

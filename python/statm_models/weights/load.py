@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_models.families import FAMILIES, Family
+from statm_models.files import existing
 from statm_models.presets import expect_known
 from statm_models.records import validated
 from statm_models.weights import stket_layout, torch_file
@@ -48,6 +49,12 @@ def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
     raise ValueError(f"{file}: is not a checkpoint; we read our .safetensors files and the papers' authors' files")
 
 
+def load_kind(path: str | os.PathLike[str], kind: type, **overrides: Any) -> Any:
+    if not isinstance(model := load(path, **overrides), kind):
+        raise ValueError(f"{path}: is a checkpoint of another model: {type(model).__name__}, and not {kind.__name__}")
+    return model
+
+
 def load_detector(path: str | os.PathLike[str]) -> Any:
     kind, weights = torch_file.read_torch(Path(path))
     if kind != torch_file.DETECTOR:
@@ -69,9 +76,7 @@ def _detector(file: Path, weights: Mapping[str, Tensor]) -> nn.Module:
 
 
 def checkpoint_in(path: Path) -> Path:
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    if not path.is_dir():
+    if not existing(path).is_dir():
         return path
     if (path / RESULT_NAME).exists():
         return path / RESULT_NAME

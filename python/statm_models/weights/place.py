@@ -14,3 +14,5 @@ class Place:
     view: Callable[[Tensor], Tensor] = lambda tensor: tensor
     # Whether the model computes this itself. The array may then be left out, and is only compared.
     fixed: bool = False
+    # For an order that no view can give: from the published array to the view's.
+    convert: Callable[[Tensor], Tensor] = lambda tensor: tensor

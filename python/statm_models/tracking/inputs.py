@@ -1,4 +1,4 @@
-"""What a SAVi model takes from a clip."""
+"""What a tracker takes from a clip."""
 
 from collections.abc import Mapping, Set
 from typing import Any
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos
-from statm_models.savi.config import SAViConfig
 
 
-def hint_fields(config: SAViConfig) -> set[str]:
+def hint_fields(config: Any) -> set[str]:
     return {"boxes", "labels"} if config.first_slots == "masks" else {"boxes"} if config.hinted else set()
 
 
@@ -21,7 +20,7 @@ def expect_provided(videos: Videos, wanted: Set[str]) -> None:
         )
 
 
-def model_inputs(clip: Clip, config: SAViConfig) -> dict[str, Tensor]:
+def model_inputs(clip: Clip, config: Any) -> dict[str, Tensor]:
     inputs = {"video": clip.video, "counted": clip.counted}
     if config.hinted and clip.boxes is not None:
         inputs["boxes"] = clip.boxes[0]
@@ -30,7 +29,7 @@ def model_inputs(clip: Clip, config: SAViConfig) -> dict[str, Tensor]:
     return inputs
 
 
-def hints(batch: Mapping[str, Tensor], config: SAViConfig) -> dict[str, Any]:
+def hints(batch: Mapping[str, Tensor], config: Any) -> dict[str, Any]:
     """The model's keywords."""
     name = "masks" if config.first_slots == "masks" else "boxes"
     return {name: batch[name]} if config.hinted else {}

@@ -20,8 +20,8 @@ from statm_models.devices import device_named, inference
 from statm_models.files import GrowingArray, atomic, expect_free
 from statm_models.pictures import palette
 from statm_models.progress import log, tracked
-from statm_models.savi.model import SAVi, Tracks
-from statm_models.weights.load import load
+from statm_models.tracking.tracker import Tracker, Tracks
+from statm_models.weights.load import load_kind
 
 FORMAT_VERSION = 1
 # In place of an unlimited memory: the longest that the paper evaluates.
@@ -51,11 +51,7 @@ def segment(
         overrides: for `load`.
     """
     target, folder = device_named(device), Path(out or f"{Path(video).resolve().stem}-segmented")
-    model = load(checkpoint, **overrides).to(target)
-    if not hasattr(model, "track"):
-        raise ValueError(
-            f"{checkpoint}: is a checkpoint of another model, {type(model).__name__}, which finds no masks"
-        )
+    model = load_kind(checkpoint, Tracker, **overrides).to(target)
     if "capacity" not in overrides:
         model.predictor.capacity = model.predictor.capacity or DEFAULT_CAPACITY
     frames, hints = iter_frames(video), _hints(model, boxes, masks, target)
@@ -81,7 +77,7 @@ def segment(
     return {"folder": str(folder)} | summary
 
 
-def _hints(model: SAVi, boxes: Any, masks: Any, device: torch.device) -> dict[str, Tensor]:
+def _hints(model: Tracker, boxes: Any, masks: Any, device: torch.device) -> dict[str, Tensor]:
     kind = model.config.first_slots
     hints = {} if masks is None else {"masks": _read_masks(Path(masks), model.config.size).to(device)}
     if boxes is None and masks is None and kind in ("boxes", "centres"):

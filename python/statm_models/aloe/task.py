@@ -1,0 +1,36 @@
+"""Training Aloe."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from statm_models.aloe.config import AloeSettings
+from statm_models.aloe.model import Aloe
+from statm_models.aloe.questions import Questions
+from statm_models.digests import weights_digest
+from statm_models.files import existing
+from statm_models.tracking.slot_store import SlotStore
+from statm_models.training.task import Task
+from statm_models.weights.load import load
+
+
+class AloeTask(Task):
+    def __init__(self, model: Aloe, settings: AloeSettings, data: str, cache: Path, device: torch.device) -> None:
+        super().__init__(model, settings, data, cache, device)
+        self.examples = questions = Questions(data, settings.slots, "train", model.config)
+        for question in (question for question in questions.items if question.labels is None):
+            raise ValueError(f"{data}: question {question.number} of scene {question.scene} has no answer to train on")
+
+    @classmethod
+    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
+        existing(data)
+        if settings.slots is None:
+            return {}
+        _, count, dim = SlotStore(settings.slots).header.shape
+        return {"slot_count": count, "slot_dim": dim, "extractor": weights_digest(load(settings.slots))}
+
+    def loss(self, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = self.model.losses(*batch)
+        return losses["descriptive"] + losses["choices"], losses

@@ -1,0 +1,1 @@
+"""Long-horizon prediction on stored slots, by STATM or by SlotFormer."""

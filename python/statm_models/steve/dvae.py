@@ -1,0 +1,49 @@
+"""The discrete VAE, which turns each 4x4 patch into a token. Activations are channels-last."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from statm_kernels.image_layers import Conv
+from statm_kernels.ops.linear import Linear
+from statm_models.steve.config import PATCH
+
+_WIDTH = 64
+
+
+def gumbel_like(x: Tensor) -> Tensor:
+    return -(torch.empty_like(x).exponential_() + torch.finfo(x.dtype).tiny).log()
+
+
+class _Doubling(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = Conv(_WIDTH, _WIDTH, 3, relu=True)
+        self.mlp = nn.Sequential(*(Linear(_WIDTH, width, relu=True) for width in (_WIDTH, _WIDTH, 4 * _WIDTH)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.mlp(self.conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        return functional.pixel_shuffle(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+
+
+class DVAE(nn.Module):
+    def __init__(self, vocabulary: int, hard: bool) -> None:
+        super().__init__()
+        self.hard, self.patches = hard, nn.Conv2d(3, _WIDTH, PATCH, PATCH)
+        self.encoder = nn.Sequential(*(Linear(_WIDTH, _WIDTH, relu=True) for _ in range(6)), Linear(_WIDTH, vocabulary))
+        self.decoder = nn.Sequential(Linear(vocabulary, _WIDTH, relu=True), _Doubling(), _Doubling(), Linear(_WIDTH, 3))
+
+    def logits(self, frames: Tensor) -> Tensor:
+        """[F, 3, size, size] to [F, rows, columns, V]."""
+        return self.encoder(self.patches(frames).relu().permute(0, 2, 3, 1)).float()
+
+    def image(self, codes: Tensor) -> Tensor:
+        return self.decoder(codes).permute(0, 3, 1, 2)
+
+    def forward(self, frames: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """The frames as decoded from soft tokens; and tokens [F, L], which are a sample of their own."""
+        logits = self.logits(frames)  # a log-softmax would shift them, which changes neither result
+        codes = ((logits + gumbel_like(logits)) / temperature).softmax(dim=3)
+        if self.hard:
+            codes = functional.one_hot(codes.argmax(dim=3), codes.shape[3]) + (codes - codes.detach())
+        return self.image(codes), (logits.detach() + gumbel_like(logits)).argmax(dim=3).flatten(1)

@@ -1,0 +1,128 @@
+"""The model: a recurrent slot encoder, trained through a transformer that predicts a dVAE's tokens from its slots."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from statm_kernels.image_layers import Conv
+from statm_kernels.ops.chunked_sum import chunked_sum
+from statm_kernels.ops.linear import Linear
+from statm_models.steve.config import PATCH, STEVEConfig
+from statm_models.steve.dvae import DVAE
+from statm_models.steve.predictor import Predictor
+from statm_models.steve.token_decoder import TokenDecoder
+from statm_models.tracking.plain_encoder import PlainEncoder, plain_corrector
+from statm_models.tracking.tracker import Tracker, Tracks
+from statm_models.tracking.unhinted import GaussianSlots
+
+# Tokens x vocabulary at once: one frame of the paper's size on a CPU, and eight on a GPU.
+_CHUNK_LOGITS = {"cpu": 1 << 22, "other": 1 << 25}
+
+
+class STEVE(Tracker):
+    """Its masks are the corrector's attention, so neither decoder is needed for them."""
+
+    masks_attend = True
+
+    def __init__(self, config: STEVEConfig) -> None:
+        super().__init__(config)
+        dim, width, stride = config.dim, config.model_dim, 1 if config.size == 64 else 2
+        self.initial_slots = GaussianSlots(config.slots, dim)
+        self.encoder = PlainEncoder(config.size, stride, config.cnn_dim, width, width, "centres", signed=False)
+        self.corrector = plain_corrector(dim, width, config.iterations, config.slot_mlp_dim, 1e-8, mlp_on_last=False)
+        self.predictor, self.to_context = Predictor(config), Linear(dim, width, bias=False)
+        self.dvae, self.decoder = DVAE(config.vocabulary, config.hard), TokenDecoder(config)
+        _initialize(self)
+
+    def decode(self, tracks: Tracks) -> tuple[Tensor, dict[str, Tensor]]:
+        return self._enlarged(tracks.attention), {}
+
+    def labels(self, tracks: Tracks) -> Tensor:
+        assert tracks.attention is not None
+        return self._enlarged(tracks.attention.max(dim=2).indices)
+
+    def losses(
+        self,
+        video: Tensor,
+        temperature: float,
+        counted: Tensor | None = None,
+        parts: Sequence[str] = ("mse", "cross_entropy"),
+    ) -> dict[str, Tensor]:
+        """The dVAE's squared error and the tokens' cross-entropy: sums within a frame, averaged over frames.
+
+        Frames are independent in both, so a few are differentiated at a time, and no [frames, L, V] tensor exists.
+        `counted`, bool [B, T], gives the frames marked False no loss.
+        """
+        self._check_video(video)
+        frames, config = video.flatten(0, 1), self._config
+        at_once = max(_CHUNK_LOGITS["cpu" if video.is_cpu else "other"] // (self.decoder.length * config.vocabulary), 1)
+        shares = (frames.new_ones(len(frames)) if counted is None else counted.flatten()).split(at_once)
+        sizes, tokens, losses = [len(each) for each in shares], [], {}
+
+        def squared_error(dvae: Callable, number: int, some: Tensor) -> Tensor:
+            image, sampled = dvae(some, temperature)
+            tokens.append(sampled)
+            return (image - some).square().sum(dim=(1, 2, 3)) * shares[number]
+
+        def cross_entropy(decoder: Callable, number: int, context: Tensor) -> Tensor:
+            logits = decoder(context, tokens[number]).flatten(0, 1)
+            each = functional.cross_entropy(logits, tokens[number].flatten(), reduction="none")
+            return each.view(len(context), -1).sum(dim=1) * shares[number]
+
+        with torch.set_grad_enabled(torch.is_grad_enabled() and "mse" in parts):
+            losses["mse"] = _summed(self.dvae, squared_error, frames, sizes) / len(frames)
+        if "cross_entropy" in parts:
+            context = self.to_context(self.track(video).slots).flatten(0, 1)
+            losses["cross_entropy"] = _summed(self.decoder, cross_entropy, context, sizes) / len(frames)
+        return {name: losses[name] for name in parts}
+
+    @torch.no_grad()
+    def render(self, slots: Tensor) -> Tensor:
+        """The frames that slots [..., N, D] stand for, [..., 3, size, size], by greedy decoding."""
+        tokens = self.decoder.greedy(self.to_context(slots.reshape(-1, *slots.shape[-2:])))
+        grids = tokens.unflatten(1, (self._config.size // PATCH, -1)).split(1)
+        images = [self.dvae.image(functional.one_hot(grid, self._config.vocabulary).to(slots.dtype)) for grid in grids]
+        return torch.cat(images).clamp(0, 1).view(*slots.shape[:-2], *images[0].shape[1:])
+
+    def _enlarged(self, maps: Any) -> Tensor:
+        times = self._config.size // self.encoder.side
+        return maps.repeat_interleave(times, dim=-1).repeat_interleave(times, dim=-2)
+
+
+def _summed(module: nn.Module, per_frame: Callable, rows: Tensor, sizes: list[int]) -> Tensor:
+    names, weights = zip(*module.named_parameters(), strict=True)
+
+    def terms(number: int, some: Tensor, shared: Sequence[Tensor]) -> Tensor:
+        def call(*arguments: Any) -> Any:
+            return torch.func.functional_call(module, dict(zip(names, shared, strict=True)), arguments)
+
+        return per_frame(call, number, some).sum()[None]
+
+    return chunked_sum(terms, rows, sizes, weights)[0]
+
+
+@torch.no_grad()
+def _initialize(model: STEVE) -> None:
+    """Kaiming before a ReLU, and otherwise Xavier, scaled down with depth where a branch joins the residual."""
+    corrector: Any = model.corrector
+    before_relu = {model.encoder.convs[0], model.dvae.patches, corrector.mlp[1]}
+    gains: dict[nn.Module, float] = {}
+    for blocks, branches in ((model.predictor.blocks, 2), (model.decoder.blocks, 3)):
+        ends = (layer for block in blocks for name, layer in block.named_modules() if name.endswith(("out", "mlp.2")))
+        gains |= dict.fromkeys(ends, (branches * len(blocks)) ** -0.5)
+    packed = {block.attention.in_proj for block in model.predictor.blocks}
+    for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv)):
+        if layer is corrector.gru.from_state:
+            nn.init.orthogonal_(layer.weight)
+        elif layer in before_relu or getattr(layer, "relu", False):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+        else:
+            for square in layer.weight.split(layer.weight.shape[1]) if layer in packed else [layer.weight]:
+                nn.init.xavier_uniform_(square, gains.get(layer, 1.0))
+        if layer.bias is not None:
+            layer.bias.zero_()
+    for parameter in model.initial_slots.parameters():
+        parameter.uniform_(-((3 / parameter.numel()) ** 0.5), (3 / parameter.numel()) ** 0.5)

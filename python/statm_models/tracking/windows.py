@@ -1,0 +1,54 @@
+"""Training examples for trackers, and pictures of how they fare."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from statm_models.data.clip import Videos, random_crop
+from statm_models.pictures import filmstrip
+from statm_models.tracking.inputs import expect_provided, hint_fields, hints, model_inputs
+from statm_models.tracking.tracker import Tracker
+from statm_models.training.task import Examples
+
+
+@dataclass
+class Windows(Examples):
+    """An example is one of a video's windows, drawn anew in each pass; or else one of those `chosen`."""
+
+    videos: Videos
+    config: Any
+    frames: int
+    targets: Sequence[str] = ()
+    crop: bool = False
+    chosen: Sequence[tuple[int, int]] | None = None  # (video, first frame)
+
+    def __post_init__(self) -> None:
+        self.description, self.fingerprint = self.videos.description, self.videos.fingerprint
+        self._wanted = hint_fields(self.config) | set(self.targets) - {"rgb"}
+        expect_provided(self.videos, self._wanted)
+
+    def __len__(self) -> int:
+        return len(self.videos if self.chosen is None else self.chosen)
+
+    def example(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        starts = self.videos.starts(self.frames)
+        video, start = (index, starts[rng.integers(len(starts))]) if self.chosen is None else self.chosen[index]
+        clip = self.videos.read(video, self.frames, self._wanted, start)
+        if self.crop:
+            clip = clip.cropped(random_crop(clip.video.shape[2], clip.video.shape[3], rng))
+        clip = clip.resized(self.config.size)
+        return model_inputs(clip, self.config) | {name: clip.target(name) for name in self.targets}
+
+
+def pictures_of(model: Tracker, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of the batch's first clip. Rows: the video, its masks, and each target above what was decoded for it."""
+    batch = {name: x[:1] for name, x in batch.items()}
+    out = model(batch["video"], **hints(batch, model.config))
+    rows = [batch["video"][0], out.masks[0].max(dim=1).indices]
+    for name, decoded in out.targets.items():
+        target = batch.get(name, batch["video"])
+        rows += [x[0] / target.max().clamp(min=1) for x in (target, decoded)]
+    return {"masks": filmstrip(*rows)}

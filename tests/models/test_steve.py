@@ -1,0 +1,143 @@
+import pytest
+import torch
+
+import statm_models
+from statm_kernels.diagnostics.machine import peak_bytes
+from statm_models import create, load_weights
+from statm_models.steve import dvae
+from statm_models.weights.arrays import published_layout
+from tests.models.commands import as_options, statm_json
+from tests.models.test_savi import assert_same_output
+from tests.recorded import DATA, load_case
+
+SMALL = {"size": 32, "slots": 5, "dim": 24, "slot_mlp_dim": 20, "cnn_dim": 8, "model_dim": 16}
+SMALL |= {"vocabulary": 19, "decoder_blocks": 2, "decoder_heads": 2}
+
+
+@pytest.fixture
+def case(monkeypatch):
+    """Random draws are replaced by the recorded ones. Each frame is a chunk of its own."""
+    case = load_case("steve", "model")
+    uniforms = torch.stack([case.tensor(f"in/uniform_{kind}").movedim(1, 3) for kind in ("soft", "hard")], 1)
+    draws = (-(-uniforms.log()).log()).flatten(0, 1).repeat(3, 1, 1, 1).split(1)
+    monkeypatch.setattr(dvae, "gumbel_like", lambda _, draws=iter(draws): next(draws))  # noqa: B008
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: case.tensor("in/slot_noise"))
+    monkeypatch.setattr("statm_models.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    return case
+
+
+def recorded_model(case, **changes):
+    model = create("steve", **SMALL | changes).eval()
+    load_weights(model, case.weights)
+    return model
+
+
+def test_the_published_steve(case):
+    model, video = recorded_model(case), case.tensor("in/video")
+    losses = model.losses(video, 0.7)
+    sum(losses.values()).backward()
+    case.assert_weight_gradients_match(model, 1e-4, "grad/")
+    tracks, frames = model.track(video), video.flatten(0, 1)
+    images, tokens = map(torch.cat, zip(*(model.dvae(frame, 0.7) for frame in frames.split(1)), strict=True))
+    found = losses | {
+        "dvae_logits": model.dvae.logits(frames).movedim(3, 1),
+        "dvae_recon": images,
+        "tokens": tokens,
+        "features": model.encoder(video).flatten(0, 1),
+        "slots": tracks.slots,
+        "predicted": tracks.predicted,
+        "attention": tracks.attention.flatten(3).mT,
+        "decoder_logits": model.decoder(model.to_context(tracks.slots).flatten(0, 1), tokens),
+        "mse_hard": recorded_model(case, hard=True).losses(video, 0.7, parts=["mse"])["mse"],
+        "generated_tokens": model.decoder.greedy(model.to_context(tracks.slots[:, -1])),
+        "generated": model.render(tracks.slots[:, -1]),
+        "segmentation": model.labels(tracks),
+        "fg_ari": statm_models.fg_ari(case.tensor("in/segmentation"), model(video).masks.argmax(2)),
+    }
+    assert found.keys() == case.under("out/").keys()
+    for name, got in found.items():
+        case.assert_matches(f"out/{name}", got, 1e-4)
+
+
+def test_the_published_encoder_with_two_blocks(monkeypatch):
+    case = load_case("steve", "encoder64")
+    model = create("steve", **SMALL | {"size": 64, "iterations": 3, "predictor_blocks": 2})
+    load_weights(model, {name: x.view(x.tensor) for name, x in published_layout(model).items()} | case.weights)
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: case.tensor("in/slot_noise"))
+    out = model(case.tensor("in/video"))
+    case.assert_matches("out/slots", out.slots, 1e-4)
+    case.assert_matches("out/last_attention", out.masks[:, -1], 1e-4)
+
+
+def test_statm_steve_without_its_time_branch_is_steve(case):
+    model, plain = create("statm_steve", **SMALL, residual="attended"), recorded_model(case).state_dict()
+    packed = "predictor.blocks.0.attention.in_proj.weight"
+    model.load_state_dict(plain | {packed: plain[packed].repeat(2, 1)}, strict=False)
+    assert not torch.allclose(model.track(case.tensor("in/video")).predicted, case.tensor("out/predicted"), atol=0.01)
+    model.predictor.blocks[0].attention.time_out.weight.data.zero_()
+    case.assert_matches("out/predicted", model.track(case.tensor("in/video")).predicted, 1e-4)
+
+
+def test_the_papers_residual_reaches_attention_only_through_the_mlp():
+    predictor, slots = create("statm_steve", **SMALL).predictor, torch.randn(2, 5, 24)
+    predictor.blocks[0].mlp[2].weight.data.zero_()
+    torch.testing.assert_close(predictor(slots)[0], predictor.norm(predictor.blocks[0].norm(slots)))
+
+
+@pytest.mark.parametrize(("preset", "count"), [("steve", 8_668_803), ("statm_steve", 8_668_803 + 147_456)])
+def test_parameter_counts(preset, count):
+    assert sum(p.numel() for p in create(preset).parameters()) == count
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_chunks_of_a_video_equal_one_call(grad):
+    model, video = create("statm_steve", **SMALL, predictor_blocks=2, capacity=2), torch.rand(2, 5, 3, 32, 32)
+    with torch.set_grad_enabled(grad):
+        torch.manual_seed(1)
+        whole = model(video)
+        torch.manual_seed(1)
+        first = model(video[:, :3])
+        assert_same_output([first, model(video[:, 3:], state=first.state.detach())], whole)
+
+
+def plain_loss(model, video):
+    images, tokens = model.dvae(video.flatten(0, 1), 1.0)
+    logits = model.decoder(model.to_context(model.track(video).slots).flatten(0, 1), tokens).flatten(0, 1)
+    return (images - video.flatten(0, 1)).square().sum() + torch.nn.functional.cross_entropy(logits, tokens.flatten())
+
+
+def test_training_takes_under_half_the_plain_forms_memory(monkeypatch):
+    monkeypatch.setattr("statm_models.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    model, video = create("steve", **SMALL | {"vocabulary": 4096}), torch.rand(4, 3, 3, 32, 32)
+    calls = lambda: sum(model.losses(video, 1.0).values()).backward(), lambda: plain_loss(model, video).backward()
+    ours, plain = (peak_bytes(call, torch.device("cpu")) for call in calls)
+    assert ours < plain / 2
+
+
+def test_it_trains_in_two_stages_evaluates_and_segments(movi, tmp_path):
+    pytest.importorskip("lightning")
+    settings = as_options(SMALL | {"size": 16, "batch_size": 2, "dvae_steps": 3, "steps": 4, "warmup_steps": 1})
+    run = statm_json(
+        "train", "statm_steve", "--data", movi, "--out", tmp_path / "run", "--checkpoint-every", 3, *settings
+    )
+    torch.manual_seed(0)
+    stages = [create("statm_steve", **SMALL | {"size": 16}).state_dict()]
+    stages += [statm_models.load(tmp_path / f"run/checkpoint-000000{step}.safetensors").state_dict() for step in (3, 4)]
+    changed = [
+        {name.split(".")[0] for name, x in a.items() if not torch.equal(x, b[name])} for a, b in zip(stages, stages[1:])
+    ]  # noqa: B905, RUF007
+    assert changed == [{"dvae"}, {"initial_slots", "encoder", "corrector", "predictor", "to_context", "decoder"}]
+    scores = statm_json("eval", run["checkpoint"], "--data", movi)
+    assert (scores["videos"], "4 clips" in scores["protocol"]["frames"]) == (2, True)
+    assert statm_json("segment", run["checkpoint"], DATA / "videos/h264.mp4", "--out", tmp_path / "out")["slots"] == 5
+
+
+def test_the_schedules():
+    pytest.importorskip("lightning")
+    from statm_models.steve.task import STEVETask, temperature
+
+    task = STEVETask.__new__(STEVETask)
+    task.settings = statm_models.presets.PRESETS["steve"].settings
+    assert task.rates(0, []) == pytest.approx([1e-4 / 30_000, 3e-4, 3e-4 / 30_000])
+    assert task.rates(250_000, []) == pytest.approx([5e-5, 3e-4, 1.5e-4])
+    assert [temperature(step, 30_000) for step in (0, 15_000, 90_000)] == pytest.approx([1, 0.55, 0.1])
