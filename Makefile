@@ -3,23 +3,39 @@ OUT ?= results
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+SANITIZED := build/sanitized
 
-.PHONY: demo test lint test-oldest bench gpu-check
+.PHONY: demo test lint test-oldest test-install test-sanitized bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/statm demo
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
 
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The oldest torch and Triton that are supported. Its Triton interpreter does not run with current NumPy.
 test-oldest: .venv/installed .venv-oldest/installed
-	$(OLDEST)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not triton" tests/kernels
+	$(OLDEST)/pytest $(PARALLEL) -m "not triton" tests/kernels
+
+test-install: .venv/installed .venv-oldest/installed
+	$(BIN)/pytest -m install tests/test_install.py
+
+# The C++ under AddressSanitizer and UBSan. Python is not linked with their run-time, nor with the C++ one.
+test-sanitized: .venv/installed
+	rm -rf $(SANITIZED)
+	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" $(BIN)/python -m build --outdir $(SANITIZED)
+	$(BIN)/pip install --no-deps --target $(SANITIZED) $(SANITIZED)/*.whl
+	cp -r tests pyproject.toml $(SANITIZED)
+	cd $(SANITIZED) && LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(abspath $(BIN))/pytest $(PARALLEL) --capture sys tests/kernels/test_cpp*.py
 
 bench: .venv/installed
 	$(BIN)/python -m bench --out "$(OUT)"

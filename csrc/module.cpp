@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <vector>
 
 #include "arguments.h"
@@ -26,6 +27,15 @@ std::vector<const Kernels*> supported() {
 #endif
   found.push_back(&portable::kernels);
   return found;
+}
+
+// torch's own variable holds its kernels and compiled code to an older instruction set, and so ours too.
+const Kernels* first_allowed() {
+  const char* const limit = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string wanted = limit ? limit : "";
+  for (const Kernels* kernels : supported())
+    if (kernels->name == (wanted == "default" ? "portable" : wanted)) return kernels;
+  return supported().front();
 }
 
 std::atomic<const Kernels*> active;
@@ -54,7 +64,7 @@ void bind_time_space(py::module_&), bind_block(py::module_&), bind_slot(py::modu
 PYBIND11_MODULE(_cpu, module) {
   using namespace statm;
   Arguments::connect(py::module_::import("torch").attr("Tensor"));
-  active = supported().front();
+  active = first_allowed();
   module.doc() = "The CPU kernels. Each takes a tuple of tensors, then its options.";
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("instruction_sets", &instruction_sets);

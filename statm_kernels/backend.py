@@ -58,8 +58,10 @@ def _unavailable(name: str, device: torch.device) -> str | None:
     try:
         module = importlib.import_module("statm_kernels._cpu" if name == "cpp" else "triton")
     except ImportError as error:
-        missing = "the C++ kernels are not built" if name == "cpp" else "Triton is not installed"
-        return f"{missing} ({error})"
+        if name == "cpp":
+            remedy = "which slows every op, layer and model on a CPU; install g++, and then this package again"
+            return f"the C++ kernels are not built ({error}), {remedy}"
+        return f"Triton is not installed ({error})"
     if name == "cpp":
         return None if device.type == "cpu" else f"the C++ kernels take CPU tensors, not {device.type}"
     if module.knobs.runtime.interpret:

@@ -1,6 +1,6 @@
 """The suites, by name."""
 
-from bench.suites import block, dynamics, model, ragged, slot_attention, time_space
+from bench.suites import block, dynamics, model, ragged, slot_attention, time_space, wide
 
 SUITES = {
     "time_space": time_space.SUITE,
@@ -9,4 +9,5 @@ SUITES = {
     "ragged": ragged.SUITE,
     "model": model.SUITE,
     "dynamics": dynamics.SUITE,
+    "wide": wide.SUITE,
 }

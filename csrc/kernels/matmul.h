@@ -85,7 +85,7 @@ inline void matmul_by_dots(const Matmul& m) {
 
 inline void matmul(const Matmul& m) {
   if (m.rows == 0 || m.columns == 0) return;
-  if (m.b_transposed && !m.a_transposed && m.rows <= 24 && m.inner >= 4 * kLanes) return matmul_by_dots(m);
+  if (m.b_transposed && !m.a_transposed && m.rows <= 48 && m.inner >= 4 * kLanes) return matmul_by_dots(m);
   prefer_huge_pages(m.out);
   const int threads = threads_for(double(m.rows) * m.inner * m.columns / 8, m.threads);
   const Index panels = divide_up(m.columns, MatmulWorker::kColumns);

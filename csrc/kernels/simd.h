@@ -95,6 +95,19 @@ STATM_INLINE Shorts narrow(Vec x, Float16) {
 #endif
 }
 
+STATM_INLINE Bits lane_numbers() {
+  Bits numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// AddressSanitizer does not see masked loads and stores, so under it they are copies.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+#define STATM_MASKED_512
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+#define STATM_MASKED_256
+#endif
+
 // The first `count` elements at `from`, then zeros. Nothing beyond them is touched.
 template <class V, class T>
 STATM_INLINE V read(const T* from, Index count) {
@@ -103,7 +116,10 @@ STATM_INLINE V read(const T* from, Index count) {
     std::memcpy(&x, from, sizeof x);
     return x;
   }
-#if defined(__AVX512F__)
+#ifdef STATM_MASKED_256
+  if constexpr (sizeof(T) == 4) return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(lane_numbers() < std::uint32_t(count))));
+#endif
+#ifdef STATM_MASKED_512
   if constexpr (sizeof(T) == 4) return V(_mm512_maskz_loadu_ps((1u << count) - 1, from));
   else return V(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
 #else
@@ -115,7 +131,10 @@ STATM_INLINE V read(const T* from, Index count) {
 template <class V, class T>
 STATM_INLINE void write(T* to, V x, Index count) {
   if (count >= kLanes) return void(std::memcpy(to, &x, sizeof x));
-#if defined(__AVX512F__)
+#ifdef STATM_MASKED_256
+  if constexpr (sizeof(T) == 4) return _mm256_maskstore_ps(to, __m256i(lane_numbers() < std::uint32_t(count)), x);
+#endif
+#ifdef STATM_MASKED_512
   if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, __m512(x));
   else _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(x));
 #else
@@ -158,12 +177,6 @@ STATM_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, kLane...>)
 }
 STATM_INLINE Vec evens(Vec a, Vec b) { return every_other<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
 STATM_INLINE Vec odds(Vec a, Vec b) { return every_other<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
-
-STATM_INLINE Bits lane_numbers() {
-  Bits numbers{};
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
-}
 
 STATM_INLINE Vec first_lanes(Vec x, Index count) {
   return count >= kLanes ? x : lane_numbers() < std::uint32_t(larger(count, 0)) ? x : Vec{};

@@ -1,16 +1,23 @@
-"""Writing files so that a crash or a full disk leaves what was there before."""
+"""Writing files so that a crash or a full disk leaves what was there before, and naming those that cannot be read."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from tokenize import TokenError
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 PARTIAL_SUFFIX, LOCK_NAME = ".partial", ".lock"
+MAX_JSON_BYTES = 1 << 29
+# What a parser raises for content that it did not expect.
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MemoryError, EOFError)
+# NumPy parses a header as a Python literal.
+NPY_ERRORS = (SyntaxError, TokenError)
 
 
 @contextmanager
@@ -39,6 +46,25 @@ def locked(folder: Path, doing: str) -> Iterator[None]:
         for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
             remove(leftover)
         yield
+
+
+@contextmanager
+def naming(source: object, verdict: str = "{}", *others: type[Exception]) -> Iterator[None]:
+    """Turns whatever the content of `source` raises into a ValueError that names it. The cause fills the verdict."""
+    try:
+        yield
+    except (*_DAMAGE, *others) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        raise ValueError(f"{source}: {verdict.format(cause[:1000])}") from None
+
+
+@contextmanager
+def json_of(path: Path, verdict: str = "{}") -> Iterator[Any]:
+    """Gives the content, and names the file if that is not what its reader expects."""
+    with naming(path, verdict):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it exceeds the limit of {MAX_JSON_BYTES:,} bytes")
+        yield json.loads(path.read_bytes())
 
 
 def existing(path: str | os.PathLike[str]) -> Path:

@@ -73,13 +73,22 @@ class Workload:
     dtype: str = "float32"
     separate: bool = False
     backward: bool = False
+    # Ours gets slices of one projection and of one ring, at an odd offset. The rivals keep their own layout.
+    views: bool = False
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         frame = (self.batch, self.slots, self.heads, self.width)
         ring = (self.batch, self.memory, *frame[1:])
         generator, dtype = torch.Generator(device).manual_seed(0), getattr(torch, self.dtype)
         shapes = (frame, ring, ring, frame, frame, frame)
-        return [torch.randn(shape, generator=generator, dtype=dtype, device=device) for shape in shapes]
+        inputs = [torch.randn(shape, generator=generator, dtype=dtype, device=device) for shape in shapes]
+        if self.views:
+            for group in ((0, 3, 4, 5), (1, 2)):
+                packed = torch.stack([inputs[i] for i in group], dim=-3)
+                shifted = torch.nn.functional.pad(packed.flatten(), (1, 0))[1:].view_as(packed)
+                for i, view in zip(group, shifted.unbind(-3), strict=True):
+                    inputs[i] = view.detach()
+        return inputs
 
     def calls(self, device: torch.device, compiled: bool) -> dict[str, Call]:
         """Ours, then each rival."""

@@ -13,6 +13,8 @@ _MIN_ROUNDS = 5
 # Calls that outlast a turn get fewer rounds, once they have taken this many times as long as was planned.
 _PATIENCE = 20
 _LONGEST_TURN_SECONDS = 0.004
+# A longer call goes through more than a cache holds.
+_CACHED_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
@@ -35,6 +37,8 @@ def time_interleaved(
         if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for name, (call, repeats, calls_each) in turns.items():
+            if done and samples[name][-1] < _CACHED_SECONDS:
+                call()  # or the forms that share their data would warm the cache for each other, and not for the rest
             samples[name].append(_clock(call, repeats, device) / calls_each)
     quartiles = {name: statistics.quantiles(found, n=4) for name, found in samples.items()}
     return {name: Timing(middle, (high - low) / middle) for name, (low, middle, high) in quartiles.items()}

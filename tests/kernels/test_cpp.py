@@ -1,12 +1,17 @@
 """What is particular to the C++ kernels: instruction sets, threads, and their own argument checks."""
 
+import copy
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, settings
+from torch.utils.data import DataLoader
 
-from statm_kernels import time_space_attention
+from statm_kernels import STATM, time_space_attention
 from tests.kernels import test_fused_block as blocks
 from tests.kernels import test_image_ops as images
 from tests.kernels import test_ragged_op as ragged
@@ -17,6 +22,7 @@ from tests.kernels.test_op_parity import cases
 
 # A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
 _cpu = pytest.importorskip("statm_kernels._cpu")
+_BLOCK = STATM(capacity=3)
 
 
 @pytest.fixture(params=_cpu.instruction_sets())
@@ -93,6 +99,45 @@ def test_the_thread_count_changes_no_bit(batch, temporal):
         torch.set_num_threads(previous)
     for result in results[1:]:
         assert_agree(result, results[0], 0)
+
+
+def _train_and_roll_out(seed):
+    block, clip = copy.deepcopy(_BLOCK), torch.randn(16, 4, 11, 128, generator=torch.Generator().manual_seed(seed))
+    block.rollout(clip, 3).square().sum().backward()
+    with torch.no_grad():
+        return torch.cat([block.rollout(clip, 3).flatten(), block.mlp[0].weight.grad.flatten()])
+
+
+def test_python_threads_share_the_block():
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(_train_and_roll_out, range(12)), map(_train_and_roll_out, range(12))))
+
+
+@torch.no_grad()
+def _roll_out(clip):
+    return _BLOCK.rollout(clip, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_loader_workers_run_the_kernels_after_their_parent_has_started_threads():
+    previous, clips = torch.get_num_threads(), list(torch.randn(4, 16, 4, 11, 128))
+    torch.set_num_threads(2)
+    try:
+        expected = list(map(_roll_out, clips))
+        loader = DataLoader(
+            clips, None, num_workers=2, collate_fn=_roll_out, timeout=60, multiprocessing_context="fork"
+        )
+        torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(previous)
+
+
+def test_torchs_variable_limits_the_instruction_set(pytestconfig):
+    code = "from statm_kernels import _cpu; print(_cpu.instruction_set())"
+    limited = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=limited, cwd=pytestconfig.rootpath) == b"portable\n"
+    )
 
 
 def test_python_threads_share_the_op():

@@ -23,3 +23,15 @@ def test_every_launch_fits_the_card(capability, group, pytestconfig):
     assert binaries
     assert not any(b["warpgroup"] for b in binaries)
     assert [b for b in binaries if b["shared"] > SHARED_BYTES[capability] or b["spilled"] > SPILLED_REGISTERS] == []
+
+
+def test_ranks_share_a_cold_cache(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "tests.kernels.offline_compile", "80", "readout"]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    ranks = [
+        subprocess.Popen(command, env=environment, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) for _ in "ab"
+    ]
+    printed = [rank.communicate()[0] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert printed[0] == printed[1]
+    assert len(list(tmp_path.glob("*/*.cubin"))) == len(printed[0].splitlines())

@@ -16,6 +16,7 @@ from tests.recorded import DATA, load_case
 
 msgpack = pytest.importorskip("msgpack")
 safetensors = pytest.importorskip("safetensors.torch")
+from statm_models.weights.checkpoint import checksum  # noqa: E402
 from statm_models.weights.flax_file import implied_config, read_flax  # noqa: E402
 
 SMALL_FLAX = DATA / "flax/small_flax035/checkpoints-0/ckpt-2.flax"
@@ -120,11 +121,13 @@ def test_a_failed_save_leaves_the_file(saved):
     assert path.read_bytes() == before
 
 
-def with_header(path, **changes):
+def with_header(path, signed=True, **changes):
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["statm"])
     changes["config"] = header["config"] | changes.get("config", {})
-    return safetensors.save(safetensors.load_file(path), {"statm": json.dumps(header | changes)})
+    header, tensors = header | changes, safetensors.load_file(path)
+    header |= {"crc32": checksum(header, tensors)} if signed else {}
+    return safetensors.save(tensors, {"statm": json.dumps(header)})
 
 
 @pytest.mark.parametrize(
@@ -135,6 +138,7 @@ def with_header(path, **changes):
         (lambda path: path.read_bytes()[:-1] + b"\7", "checksum"),
         (lambda path: safetensors.save({"x": torch.ones(1)}), "another program's"),
         (lambda path: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (lambda path: with_header(path, signed=False, config={"capacity": 2}), "checksum"),
         (lambda path: with_header(path, format_version=2), "version 2"),
         (lambda path: with_header(path, family="os.system"), "unknown family"),
         (lambda path: with_header(path, config={"mlp_dim": 10**12}), "must have shape"),

@@ -1,13 +1,15 @@
 """The model: a transformer over a video's slots and a question's words."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from statm_kernels import ragged_attention
 from statm_kernels.ops.checks import expect_shape
+from statm_kernels.ops.linear import linear
 from statm_models.aloe.config import AloeConfig
 from statm_models.aloe.text import ANSWERS, WORDS, word_ids
 from statm_models.dynamics.slotformer import encoder_stack
@@ -26,6 +28,22 @@ def sequences_of(question: str, choices: Sequence[str], config: AloeConfig) -> l
     if not choices:
         return [word_ids(question, config.question_words + config.choice_words)]
     return [word_ids(question, config.question_words) + word_ids(choice, config.choice_words) for choice in choices]
+
+
+def _first_outputs(layers: Any, x: Tensor, lengths: Tensor) -> Tensor:
+    """torch's pre-norm layers on packed sequences, with no padding. The last one runs for each first token alone."""
+    offsets = asking = functional.pad(lengths.cumsum(0), (1, 0))
+    for layer in layers:
+        attention, rate = layer.self_attn, layer.self_attn.dropout * layer.training
+        packed = linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+        q, k, v = packed.unflatten(1, (3, attention.num_heads, -1)).unbind(1)
+        if layer is layers[-1]:
+            x, q, asking = x[offsets[:-1]], q[offsets[:-1]], torch.arange(len(offsets), device=x.device)
+        attended = ragged_attention(q, k, v, asking, offsets, dropout_p=rate).flatten(1)
+        x = x + layer.dropout1(linear(attended, attention.out_proj.weight, attention.out_proj.bias))
+        hidden = layer.dropout(linear(layer.norm2(x), layer.linear1.weight, layer.linear1.bias, relu=True))
+        x = x + layer.dropout2(linear(hidden, layer.linear2.weight, layer.linear2.bias))
+    return x
 
 
 class Aloe(nn.Module):
@@ -52,8 +70,8 @@ class Aloe(nn.Module):
         tags = torch.stack([asks, ~asks, torch.ones_like(asks), torch.zeros_like(asks)], dim=2)
         read = self.from_word(torch.cat([self.embedding(words), tags], dim=2))
         x = torch.cat([self.summary.expand(len(words), -1, -1), seen.index_select(0, question), read], dim=1)
-        padding = functional.pad(words == 0, (x.shape[1] - words.shape[1], 0))
-        summary = self.encoder(x + self.positions, src_key_padding_mask=padding)[:, 0]
+        real = functional.pad(words != 0, (x.shape[1] - words.shape[1], 0), value=True)
+        summary = _first_outputs(self.encoder.layers, (x + self.positions)[real], real.sum(dim=1))
         return self.to_answer(summary).float(), self.to_verdict(summary)[:, 0].float()
 
     def losses(self, given: Sequences, labels: Tensor) -> dict[str, Tensor]:

@@ -11,9 +11,9 @@ from statm_kernels.ops.checks import expect_choice
 from statm_models.aloe.config import AloeConfig
 from statm_models.aloe.model import Sequences, sequences_of
 from statm_models.aloe.text import ANSWERS, TYPES
-from statm_models.data.clevrer import files_in, json_of
+from statm_models.data.clevrer import files_in
 from statm_models.digests import weights_digest
-from statm_models.files import existing
+from statm_models.files import existing, json_of
 from statm_models.progress import log
 from statm_models.tracking.slot_store import SlotStore
 from statm_models.training.task import Examples
@@ -93,4 +93,5 @@ def _question(scene: int, entry: dict[str, Any], config: AloeConfig) -> Question
             labels = [allowed.index(str(each["answer"])) for each in choices or [entry]]
     except ValueError as error:
         raise ValueError(f"scene {scene}, question {entry['question_id']}: {error}") from None
-    return Question(scene, entry["question_id"], kind, [choice["choice_id"] for choice in choices], words, labels)
+    numbers = [int(choice["choice_id"]) for choice in choices]
+    return Question(scene, int(entry["question_id"]), kind, numbers, words, labels)

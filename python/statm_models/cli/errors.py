@@ -1,6 +1,7 @@
 """How commands fail: one line that names the cause, and a non-zero exit. This module needs no extra."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 # By the module that each package installs.
 _TRAIN_EXTRA = {"PIL": "pillow", "google_crc32c": "google-crc32c", "yaml": "pyyaml"} | {
     name: name
-    for name in "av lightning matplotlib msgpack pydantic rich safetensors scipy tensorboard typer".split()  # noqa: SIM905
+    for name in "av lightning matplotlib msgpack pydantic rich safetensors scipy tensorboard torchmetrics typer".split()  # noqa: SIM905
 }
 
 
@@ -41,6 +42,11 @@ def one_line_errors() -> Iterator[None]:
         raise SystemExit(2) from error
     except (ValueError, OSError, FloatingPointError) as error:
         _say(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error)
+        raise SystemExit(2) from error
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory|size calculation overflowed", str(error)):
+            raise
+        _say(f"out of memory; try a smaller batch or model, or --accumulate in training ({error!s:.200})")
         raise SystemExit(2) from error
     finally:
         log.removeHandler(notices)

@@ -33,7 +33,7 @@ def parse_overrides(pairs: list[str] | None, capacity: str | None = None, **name
             raise ValueError(f"{name} is given twice")
         try:
             found[name] = None if text == "None" or (name, text) == ("capacity", "all") else yaml.safe_load(text)
-        except yaml.YAMLError:
+        except (yaml.YAMLError, RecursionError):
             raise ValueError(f"the value in --set {pair!r} cannot be read") from None
     return found
 

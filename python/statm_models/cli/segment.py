@@ -45,5 +45,5 @@ def _boxes(texts: list[str] | None, file: Path | None) -> Any:
         raise ValueError("give --box or --boxes, not both")
     try:
         return json.loads(file.read_bytes()) if file else [list(map(float, x.split(","))) for x in texts or []] or None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{file or '--box'}: not (top, left, bottom, right) as numbers ({error})") from None

@@ -1,5 +1,6 @@
 """Action Genome as it lies on disk."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -44,9 +45,11 @@ def read_split(root: Path, split: str, drop_small: bool) -> list[Annotated]:
             if not entries or entries[0]["metadata"]["set"] != split:
                 continue
             rows, person = list(_objects(entries, drop_small)), np.asarray(persons[key]["bbox"], np.float32)
+            if not (np.isfinite(person).all() and all(math.isfinite(sum(box)) for box, _, _ in rows)):
+                raise ValueError("a box is not finite")
             if rows and len(person):
                 videos[match[1]].append((int(match[2]), key, person.reshape(-1, 4)[0], rows))
-        except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise ValueError(f"{root / 'annotations'}: frame {key!r:.80} is damaged: {cause}") from None
     kept = sorted((name, sorted(frames, key=lambda frame: frame[0])) for name, frames in videos.items())

@@ -1,11 +1,9 @@
 """CLEVRER's videos, annotations and masks. Files are found by name, as users name the folders as they like."""
 
-import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
@@ -17,6 +15,7 @@ import torch
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads
 from statm_models.data.video import iter_frames, squeezed
+from statm_models.files import json_of
 
 SPLITS = {"train": range(10_000), "validation": range(10_000, 15_000), "test": range(15_000, 20_000)}
 FRAMES = 128
@@ -50,15 +49,6 @@ def is_clevrer(root: Path) -> bool:
     files = files_in(root)
     in_thousands = any(re.fullmatch(r"video_\d{5}-\d{5}", file.parent.name) for file in files.values())
     return in_thousands or any(kind in ("annotation", "proposal") for kind, _ in files)
-
-
-@contextmanager
-def json_of(path: Path) -> Iterator[Any]:
-    """Gives the content, and names the file if that is not what its reader expects."""
-    try:
-        yield json.loads(path.read_bytes())
-    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path}: {f'it lacks {error}' if isinstance(error, KeyError) else error}") from None
 
 
 def report_skipped(error: Exception) -> None:

@@ -1,7 +1,6 @@
 """MOVi-A to E, read from the shards that TensorFlow Datasets publishes."""
 
 import io
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.tfrecord import Example, list_records
+from statm_models.files import json_of, naming
 from statm_models.progress import log
 
 _SHARD = re.compile(r"(?P<name>movi_[a-e])-(?P<split>\w+)\.tfrecord-(?P<number>\d+)-of-(?P<total>\d+)")
@@ -61,21 +61,18 @@ class MOVi(Videos):
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         record = self.records[index]
         payload = record.read()
-        try:
+        verdict = f"record {record.number} is not a MOVi video: {{}}"
+        with naming(record.path, verdict, OSError, SyntaxError, Image.DecompressionBombError):
             return _Video(Example(payload), start, frames).clip(wanted, self.max_objects).padded(frames)
-        except (ValueError, IndexError, OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ValueError(f"{record.path}: record {record.number} is not a MOVi video: {error}") from None
 
 
 def _promised_lengths(info: Path, split: str) -> dict[int, int]:
     """The videos in each shard. Scripts that fetch a few shards often leave this file out."""
     if not info.exists():
         return {}
-    try:
-        splits = {each["name"]: each["shardLengths"] for each in json.loads(info.read_bytes())["splits"]}
+    with json_of(info, "is damaged ({}); download it again, or delete it") as content:
+        splits = {each["name"]: each["shardLengths"] for each in content["splits"]}
         return dict(enumerate(map(int, splits.get(split, []))))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{info}: is damaged ({error!r}); download it again, or delete it") from None
 
 
 class _Video:

@@ -3,11 +3,15 @@
 NumPy's own constructors would let a file forge pointers, through an array of objects.
 """
 
+import io
 import pickle
+import pickletools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from statm_models.files import naming
 
 _NUMBERS = {f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} - {"f1"} | {"b1"}
 MAX_BYTES = 4 << 30
@@ -65,10 +69,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pickle(path: Path) -> Any:
-    with path.open("rb") as file:
-        try:
-            if path.stat().st_size > MAX_BYTES:
-                raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")
-            return _Unpickler(file, encoding="latin1").load()
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise ValueError(f"{path}: not a readable pickle of plain data ({error})") from None
+    with path.open("rb") as file, naming(path, "not a readable pickle of plain data ({})", Exception):
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")
+        data = file.read()
+        # The unpickler would allocate for any length or memo index that a damaged byte gives it, up to 64 GB.
+        for opcode, argument, _ in pickletools.genops(data):
+            if opcode.name.endswith("PUT") and argument not in range(len(data)):
+                raise ValueError("it numbers more objects than it can hold")
+        return _Unpickler(io.BytesIO(data), encoding="latin1").load()

@@ -89,8 +89,10 @@ class STKETConfig:
             "sta_input": ("mean", "concat"),
             "sta_span": ("occurrences", "frames"),
             "transitions": ("contact", "all"),
-            "not_contacting": [None, *range(self.predicates[2])],
         }
+        expect_choice("the number of predicates", sum(self.predicates), range(1, 1 << 16))
+        if self.not_contacting is not None:
+            expect_choice("not_contacting", self.not_contacting, range(self.predicates[2]))
         switches = (
             "spatial_knowledge",
             "temporal_knowledge",

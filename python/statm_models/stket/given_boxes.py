@@ -1,6 +1,5 @@
 """The JSON file in which a user gives a video's boxes."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from statm_models.data.action_genome_names import plain
+from statm_models.files import json_of
 from statm_models.records import validated
 from statm_models.stket.config import PERSON, STKETConfig
 from statm_models.stket.protocols import Given
@@ -29,8 +29,8 @@ def read_boxes(path: Path, config: STKETConfig) -> dict[int, Given]:
         plain(word): number for number, name in enumerate(config.class_labels) for word in (*name.split("/"), name)
     }
     frames = defaultdict(list)
-    try:
-        for entry in validated(list[_Entry], json.loads(path.read_bytes())):
+    with json_of(path) as entries:
+        for entry in validated(list[_Entry], entries):
             x1, y1, x2, y2 = entry.box
             if entry.frame < 0 or not (x1 <= x2 and y1 <= y2 and max(map(abs, entry.box)) < 1 << 16):
                 raise ValueError(f"frame {entry.frame}: frames count from 0, and a box is [x1, y1, x2, y2] in pixels")
@@ -48,8 +48,6 @@ def read_boxes(path: Path, config: STKETConfig) -> dict[int, Given]:
             boxes.sort(key=lambda each: each[0])
         if max((math.dist(box[:2], box[2:]) for boxes in frames.values() for _, box, _ in boxes), default=0) <= 2**0.5:
             raise ValueError("it has no box larger than a pixel; boxes are in pixels, and not fractions of the frame")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return {
         t: Given(np.array([x[1] for x in boxes], np.float32), np.array([x[2] for x in boxes]))
         for t, boxes in frames.items()

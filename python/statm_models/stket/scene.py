@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.checks import expect_shape
-from statm_models.files import atomic
+from statm_models.files import NPY_ERRORS, atomic, naming
 from statm_models.metrics.recall import Graph
 from statm_models.stket.detections import Detections
 
 FORMAT_VERSION = 1
 MAX_BYTES = 8 << 30
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, RuntimeError)
 _TRUE = ("boxes", "box_frame", "labels", "pairs")
 
 
@@ -66,7 +67,7 @@ def write_scene(scene: Scene, path: Path) -> None:
 
 def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
     """Those named, or all."""
-    try:
+    with naming(path, "not readable as detections ({})", *NPY_ERRORS, *_ZIP_ERRORS):
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")
@@ -74,16 +75,12 @@ def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
             if (version := file.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
             return {name: file[name] for name in names or file}
-    except (ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path}: not readable as detections ({error})") from None
 
 
 def read_scene(path: Path) -> Scene:
     arrays = read_arrays(path)
-    try:
+    with naming(path):
         return _scene(arrays)
-    except (ValueError, TypeError, KeyError, IndexError) as error:
-        raise ValueError(f"{path}: {f'has no array {error}' if isinstance(error, KeyError) else error}") from None
 
 
 def _scene(arrays: Mapping[str, np.ndarray]) -> Scene:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.files import atomic, existing, locked
+from statm_models.files import NPY_ERRORS, atomic, existing, json_of, locked, naming
 from statm_models.records import validated
 from statm_models.weights.checkpoint import save
 from statm_models.weights.load import RESULT_NAME
@@ -35,19 +35,20 @@ class Header:
     videos: dict[str, list[int]]
     format_version: int = FORMAT_VERSION
 
+    def __post_init__(self) -> None:
+        if not 0 < self.observed <= self.shape[0] or min(self.shape) < 1:
+            raise ValueError(f"{self.observed} observed frames do not fit the shape {list(self.shape)}")
+
 
 class SlotStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = existing(folder)
         if not (file := self.folder / "slots.json").exists():
             raise ValueError(f"{folder}: is not a folder of slots; statm extract makes one")
-        try:
-            values = dict(json.loads(file.read_bytes()))
+        with json_of(file) as values:
             if (version := values.get("format_version")) != FORMAT_VERSION:
                 raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
             self.header: Header = validated(Header, values)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{file}: {error}") from None
 
     @classmethod
     @contextmanager
@@ -75,10 +76,10 @@ class SlotStore:
             raise ValueError(
                 f"{self.folder}: has no slots of the split {split!r}, only of {', '.join(self.header.videos)}"
             )
-        return np.array(self._array(f"{split}.state.npy", (len(self.header.videos[split]),)))
+        return np.array(self._array(f"{split}.state.npy", "uint8", (len(self.header.videos[split]),)))
 
     def slots(self, split: str) -> np.memmap:
-        return self._array(f"{split}.npy", (len(self.header.videos[split]), *self.header.shape))
+        return self._array(f"{split}.npy", "float32", (len(self.header.videos[split]), *self.header.shape))
 
     def rows(self, split: str) -> dict[int, int]:
         """Each stored video's row, by its number."""
@@ -105,10 +106,9 @@ class SlotStore:
         with atomic(self.folder / f"{split}.state.npy") as partial, partial.open("wb") as file:
             np.save(file, state)
 
-    def _array(self, name: str, shape: tuple[int, ...]) -> np.memmap:
-        try:
-            if (array := np.load(self.folder / name, mmap_mode="r")).shape != shape:
-                raise ValueError(f"its shape is not {list(shape)}")
-        except (ValueError, EOFError) as error:
-            raise ValueError(f"{self.folder / name}: is damaged ({error})") from None
+    def _array(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.memmap:
+        with naming(self.folder / name, "is damaged ({})", *NPY_ERRORS):
+            array = np.lib.format.open_memmap(self.folder / name, "r")
+            if (array.shape, array.dtype, array.flags.c_contiguous) != (shape, dtype, True):
+                raise ValueError(f"it is not {dtype} of shape {list(shape)}")
         return array

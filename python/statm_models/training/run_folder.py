@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from statm_models.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, locked
+from statm_models.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, locked
 from statm_models.training.task import Task
 from statm_models.weights.checkpoint import Progress, save
 from statm_models.weights.load import RESULT_NAME, by_number
@@ -31,10 +31,8 @@ class RunFolder:
             if any(entry.suffix != PARTIAL_SUFFIX for entry in entries - {self.cache, self._lock}):
                 raise FileExistsError(f"{self.path}: is not empty, and is not a run's folder; choose another output")
             return
-        try:
-            stored = dict(json.loads(self._record.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{self._record}: is damaged ({error})") from None
+        with json_of(self._record, "is damaged ({})") as content:
+            stored = dict(content)
         for name, value in json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity})).items():
             if stored.get(name) != value:
                 raise FileExistsError(

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from statm_models.families import FAMILIES, family_of
-from statm_models.files import atomic
+from statm_models.files import atomic, naming
 from statm_models.records import validated
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ class Header:
     format_version: int
     family: str
     config: dict[str, Any]
-    crc32: int  # of the tensors' bytes, in the order of their names
+    crc32: int
     progress: Progress | None = None
 
 
@@ -57,32 +57,30 @@ def save(
     for name, x in tensors.items():
         if not x.isfinite().all():
             raise FloatingPointError(f"{name} is not finite, so {path} was not written")
-    header = Header(FORMAT_VERSION, family.name, asdict(model.config), _checksum(tensors), progress)
+    header = asdict(Header(FORMAT_VERSION, family.name, asdict(model.config), 0, progress))
+    header["crc32"] = checksum(header, tensors)
     with atomic(Path(path)) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors would make the file private
         try:
-            save_file(tensors, partial, {"statm": json.dumps(asdict(header))})
+            save_file(tensors, partial, {"statm": json.dumps(header)})
         except SafetensorError as error:
             raise OSError(f"{path}: could not be written ({error})") from None
         partial.chmod(mode)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with safe_open(path, "pt") as file:
-            header = _header((file.metadata() or {}).get("statm"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, ValueError) as error:
-        raise ValueError(f"{path}: not a readable checkpoint ({error})") from None
-    if _checksum(tensors) != header.crc32:
-        raise ValueError(f"{path}: is damaged; its tensors do not match their checksum")
+    with naming(path, "not a readable checkpoint ({})", SafetensorError), safe_open(path, "pt") as file:
+        values = json.loads((file.metadata() or {}).get("statm", "null"))
+        header = _header(values)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if checksum(values, tensors) != header.crc32:
+        raise ValueError(f"{path}: is damaged; its content does not match its checksum")
     optimizer = {name.removeprefix(_OPTIMIZER): x for name, x in tensors.items() if name.startswith(_OPTIMIZER)}
     return Checkpoint(header, {name: x for name, x in tensors.items() if not name.startswith(_OPTIMIZER)}, optimizer)
 
 
-def _header(text: str | None) -> Header:
-    values = json.loads(text or "null")
+def _header(values: Any) -> Header:
     if not isinstance(values, dict):
         raise ValueError("it holds another program's tensors, with no config of ours")
     if values.get("format_version") != FORMAT_VERSION:
@@ -95,8 +93,10 @@ def _header(text: str | None) -> Header:
     return header
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    crc = 0
+def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    """Also of the header, in which a changed digit would be another valid capacity or step."""
+    layout = {name: [str(x.dtype), *x.shape] for name, x in tensors.items()}
+    crc = zlib.crc32(json.dumps([{**header, "crc32": 0}, layout], sort_keys=True).encode())
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
     return crc

@@ -10,6 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from statm_models.files import naming
 from statm_models.savi.config import SAViConfig
 from statm_models.weights.flax_layout import canonical_path
 
@@ -28,11 +29,9 @@ _BLOCKS: dict[str, tuple[dict[str, Any], int | None]] = {
 
 def read_flax(path: Path, subtree: str = "optimizer/target/") -> Arrays:
     """The arrays below `subtree`, by path. The default is the model's weights."""
-    try:
+    with naming(path, "not a readable Flax checkpoint ({})", msgpack.UnpackException):
         leaves = _leaves(msgpack.unpackb(path.read_bytes()), "")
         arrays = {name.removeprefix(subtree): _array(leaf) for name, leaf in leaves if name.startswith(subtree)}
-    except (ValueError, TypeError, RecursionError, msgpack.UnpackException) as error:
-        raise ValueError(f"{path}: not a readable Flax checkpoint ({error})") from None
     if not arrays:
         raise ValueError(f"{path}: has no {subtree}, so the STATM authors' trainer did not write it")
     return {canonical_path(name): array for name, array in arrays.items()}
@@ -52,6 +51,8 @@ def _array(leaf: Any) -> np.ndarray:
     shape, dtype, data = msgpack.unpackb(leaf.data)
     if dtype not in ("float16", "float32", "float64"):
         raise ValueError(f"a weight has the type {dtype!r:.30}")
+    if not data:  # its other sides could claim any size
+        raise ValueError("a weight is empty")
     return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
 
 

@@ -3,8 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_models.families import FAMILIES, Family
-from statm_models.files import existing
+from statm_models.files import existing, naming
 from statm_models.presets import expect_known
 from statm_models.records import validated
 from statm_models.weights import stket_layout, torch_file
@@ -69,7 +68,7 @@ def _detector(file: Path, weights: Mapping[str, Tensor]) -> nn.Module:
         detector = Detector()
     counters = {name: torch.tensor(0) for name in detector.state_dict() if name.endswith("num_batches_tracked")}
     weights = {name: x.float() for name, x in weights.items()} | counters
-    with _naming(file):
+    with naming(file):
         expect_fit(detector, weights)
     detector.load_state_dict(weights, assign=True)
     return detector.freeze()
@@ -91,18 +90,13 @@ def by_number(files: Iterable[Path]) -> list[Path]:
     return [file for _, file in sorted(numbered)]
 
 
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file}: {error}") from None
-
-
 def _published(file: Path, family: Family, implied: Callable, arrays: Mapping, overrides: Mapping[str, Any]) -> Any:
-    with _naming(file):
+    with naming(file):
         expect_known("this model", overrides, family.config)
-        model = _unfilled(family, asdict(implied(arrays)) | dict(overrides))
+        config = asdict(implied(arrays)) | dict(overrides)
+        if sum(x.numel() for x in _outline(family, config).parameters()) > file.stat().st_size:
+            raise ValueError("its shapes imply a model that is far larger than the file")
+        model = _unfilled(family, config)
         load_weights(model, arrays)
     return model.eval()
 
@@ -118,14 +112,18 @@ def _from_flax(file: Path, overrides: Mapping[str, Any]) -> nn.Module:
 def _built(
     file: Path, family: Family, config: Mapping[str, Any], overrides: Mapping[str, Any], weights: Mapping[str, Tensor]
 ) -> nn.Module:
-    with _naming(file):
+    with naming(file):
         expect_known("this model", [*config, *overrides], family.config)
-        # Compared before anything is allocated, as the config may claim any size.
-        with torch.device("meta"):
-            expect_fit(_unfilled(family, {**config, **overrides}), weights)
+        expect_fit(_outline(family, {**config, **overrides}), weights)
     model = _unfilled(family, {**config, **overrides})
     model.load_state_dict(weights)
     return model.eval()
+
+
+def _outline(family: Family, config: Mapping[str, Any]) -> nn.Module:
+    """Shapes with no memory, as a file may claim any size."""
+    with torch.device("meta"), naming("its config", "{}", RuntimeError):
+        return _unfilled(family, config)
 
 
 def _unfilled(family: Family, config: Mapping[str, Any]) -> nn.Module:

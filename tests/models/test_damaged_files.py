@@ -1,0 +1,289 @@
+"""Fuzzing: a damaged file is read, or refused by name, and in bounded memory."""
+
+import io
+import json
+import os
+import pickle
+import random
+import resource
+import shutil
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import statm_models
+from tests.models import test_clevrer_chain as chain
+from tests.models import test_savi, test_steve, test_stket
+from tests.models.test_checkpoints import SMALL_FLAX, with_header
+from tests.models.test_movi import FIRST_SHARD, framed
+from tests.models.test_scene_graphs import released_state, write_detections
+from tests.recorded import DATA
+
+msgpack = pytest.importorskip("msgpack")
+from statm_models.aloe.questions import Questions  # noqa: E402
+from statm_models.data import action_genome, clevrer  # noqa: E402
+from statm_models.data.movi import MOVi  # noqa: E402
+from statm_models.data.tfrecord import list_records  # noqa: E402
+from statm_models.stket.given_boxes import read_boxes  # noqa: E402
+from statm_models.stket.task import SceneFiles  # noqa: E402
+from statm_models.tracking.slot_store import Header, SlotStore  # noqa: E402
+from statm_models.training.run_folder import RunFolder  # noqa: E402
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    10**5,
+    2**31,
+    10**12,
+    10**400,
+    0.5,
+    float("nan"),
+    float("inf"),
+    "",
+    "x",
+    [],
+    [[]],
+    {},
+    [0] * 99,
+]
+SMALL_MODELS = {
+    "statm_savi_small": test_savi.SMALL,
+    "statm_steve": test_steve.SMALL,
+    "statm_savi_clevrer": chain.EXTRACTOR,
+    "statm_dynamics": chain.DYNAMICS | {"size": 16, "decoder_dim": 4},
+    "aloe": chain.ALOE,
+    "stket": test_stket.SMALL,
+}
+
+
+def damaged_bytes(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        near = min(len(data), 10 ** rng.randint(1, 8))  # headers lie at either end
+        at = rng.choice([rng.randint(0, near), len(data) - rng.randint(0, near)])
+        new = rng.choice([rng.randbytes(1), rng.randbytes(4), b"\xff" * 4, b"\x7f", b"\0", b"9", b"[" * 5000])
+        data[at : rng.choice([at + len(new)] * 6 + [at, at + 50, len(data)])] = new
+    return bytes(data)
+
+
+def damaged_tree(tree, rng):
+    if not isinstance(tree, dict | list) or not tree or rng.random() < 0.05:
+        return rng.choice(JUNK)
+    tree = tree.copy()
+    key = rng.choice(list(tree)) if isinstance(tree, dict) else rng.randrange(len(tree))
+    if rng.random() < 0.05:
+        del tree[key]
+    else:
+        tree[key] = damaged_tree(tree[key], rng)
+    return tree
+
+
+def damaged_json(data, rng):
+    return damaged_bytes(data, rng) if rng.random() < 0.2 else json.dumps(damaged_tree(json.loads(data), rng)).encode()
+
+
+def damaged_arrays(arrays, rng):
+    """In one array's shape, type or values."""
+    arrays, name = dict(arrays), rng.choice(list(arrays))
+    x = np.asarray(arrays.pop(name))
+    changes = [
+        x[None],
+        x.ravel(),
+        x.ravel()[:0],
+        x.T,
+        x.astype(bool),
+        x.astype(">f8"),
+        -x,
+        x * 99,
+        np.zeros(10**5),
+        np.array(3),
+    ]
+    return arrays | rng.choice([{}, *({name: each} for each in changes)])
+
+
+class Target(NamedTuple):
+    file: Path
+    read: Callable
+    damage: Callable = damaged_bytes
+
+
+TARGETS = {}
+
+
+def target(*variants):
+    return lambda make: TARGETS.update({f"{make.__name__} {each}".strip(): (make, each) for each in variants or [""]})
+
+
+@target("framing", "record", "info")
+def shard(part, folder, movi):
+    shutil.copytree(movi / "movi_a/128x128/1.0.0", folder, dirs_exist_ok=True)
+    payload = list_records(folder / FIRST_SHARD)[0].read()
+
+    def read():
+        MOVi(folder, "train").read(0, 2, MOVi.provides)
+
+    def near_a_key(_, rng):
+        at = payload.index(rng.choice([b"video", b"depth", b"backward_flow", b"bboxes", b"bbox_frames", b"metadata/"]))
+        return framed(payload[:at] + damaged_bytes(payload[at : at + 200], rng)[:200] + payload[at + 200 :]) * 2
+
+    if part == "info":
+        return Target(folder / "dataset_info.json", read, damaged_json)
+    return Target(folder / FIRST_SHARD, read, damaged_bytes if part == "framing" else near_a_key)
+
+
+@target("bytes", *SMALL_MODELS)
+def checkpoint(preset, folder, movi):
+    file, name = folder / "model.safetensors", "aloe" if preset == "bytes" else preset
+    statm_models.save(model := statm_models.create(name, **SMALL_MODELS[name]), file)
+    whole, config = shutil.copy(file, folder / "whole"), json.loads(json.dumps(asdict(model.config)))
+
+    def in_config(_, rng):
+        field = rng.choice(list(config))
+        return with_header(whole, config={field: damaged_tree(config[field], rng)})
+
+    def read():
+        loaded = statm_models.load(file)
+        if preset == "bytes":  # whatever passes the checksum is unharmed
+            assert loaded.config == model.config
+            torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    return Target(file, read, damaged_bytes if preset == "bytes" else in_config)
+
+
+@target("bytes", "shapes")
+def flax(part, folder, movi):
+    def reshaped(tree, rng):
+        if isinstance(tree, dict):
+            key = next((key for key in ("optimizer", "target") if key in tree), rng.choice(list(tree)))
+            return tree | {key: reshaped(tree[key], rng)}
+        x = damaged_arrays({"": np.ones(msgpack.unpackb(tree.data)[0])}, rng).get("", np.ones(1)).astype("<f4")
+        return msgpack.ExtType(1, msgpack.packb([x.shape, "float32", x.tobytes()]))
+
+    file = Path(shutil.copy(SMALL_FLAX, folder))
+    damage = damaged_bytes if part == "bytes" else lambda data, rng: msgpack.packb(reshaped(msgpack.unpackb(data), rng))
+    return Target(file, lambda: statm_models.load(file), damage)
+
+
+@target("bytes", "shapes")
+def released_stket(part, folder, movi):
+    file, state = folder / "model_1.tar", released_state(statm_models.create("stket", **test_stket.SMALL))
+    torch.save({"state_dict": state}, file)
+
+    def reshaped(_, rng):
+        arrays = {
+            name: torch.tensor(np.array(x, np.float32))
+            for name, x in damaged_arrays({k: x.numpy() for k, x in state.items()}, rng).items()
+        }
+        torch.save({"state_dict": arrays}, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    return Target(file, lambda: statm_models.load(file), damaged_bytes if part == "bytes" else reshaped)
+
+
+@target("objects", "persons", "entries")
+def annotations(part, folder, movi):
+    shutil.copytree(DATA / "action_genome/annotations", folder / "annotations")
+
+    def read():
+        action_genome._read.cache_clear()
+        action_genome.read_split(folder, "train", True)
+
+    def in_entries(data, rng):
+        return pickle.dumps(damaged_tree(pickle.loads(data), rng), 3)
+
+    file = folder / (action_genome.PERSONS_FILE if part == "persons" else action_genome.OBJECTS_FILE)
+    return Target(file, read, in_entries if part == "entries" else damaged_bytes)
+
+
+@target("bytes", "arrays")
+def detections(part, folder, movi):
+    config = statm_models.create("stket", **test_stket.SMALL).config
+    write_detections(folder / "train", config, [(2, 1, 2)])
+    file = folder / "train/0.npz"
+
+    def in_arrays(data, rng):
+        np.savez(buffer := io.BytesIO(), **damaged_arrays(np.load(io.BytesIO(data)), rng))
+        return buffer.getvalue()
+
+    return Target(
+        file,
+        lambda: SceneFiles([file], config, "", "").example(0, None),
+        damaged_bytes if part == "bytes" else in_arrays,
+    )
+
+
+def write_slots(folder):
+    extractor = statm_models.create("savi_clevrer", **chain.EXTRACTOR)
+    with SlotStore.writing(folder / "slots", Header("", "", (128, 3, 8), 128, {"train": [0]}), extractor) as store:
+        store.write("train", {0: torch.zeros(128, 3, 8)})
+    return store.folder
+
+
+@target("slots.json", "train.npy", "train.state.npy")
+def slots(name, folder, movi):
+    def read():
+        store = SlotStore(folder / "slots")
+        for row in store.rows("train").values():
+            store.read("train", row, slice(4))
+
+    return Target(write_slots(folder) / name, read, damaged_json if name.endswith("json") else damaged_bytes)
+
+
+@target("annotation_00000.json", "proposal_00000.json", "train.json")
+def clevrer_file(name, folder, movi):
+    file, stored = Path(shutil.copy(next(chain.CLEVRER.rglob(name)), folder)), write_slots(folder)
+    config = statm_models.create("aloe", **chain.ALOE).config
+
+    def ask():
+        questions = Questions(folder, stored, "train", config)
+        questions.collate([questions.example(index) for index in range(len(questions))])
+
+    readers = {"a": lambda: clevrer.entrances(folder, 0), "p": lambda: clevrer.true_ids(file, 0, 128, 4), "t": ask}
+    return Target(file, readers[name[0]], damaged_json)
+
+
+@target()
+def run_record(_, folder, movi):
+    RunFolder(folder).record({"steps": 3})
+    return Target(folder / "run.json", lambda: RunFolder(folder).expect({"steps": 3}), damaged_json)
+
+
+@target()
+def given_boxes(_, folder, movi):
+    file, config = folder / "boxes.json", statm_models.create("stket", **test_stket.SMALL).config
+    file.write_text(json.dumps([{"frame": 0, "box": [1, 2, 30, 40], "label": name} for name in ("person", "cup")]))
+    return Target(file, lambda: read_boxes(file, config), damaged_json)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_damaged_file_is_read_or_named(name, movi, tmp_path):
+    make, variant = TARGETS[name]
+    file, read, damage = make(variant, tmp_path, movi)
+    read()
+    whole, refusals, peak = file.read_bytes(), [], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for seed in range(ROUNDS):
+        file.write_bytes(damage(whole, random.Random(seed)))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                read()
+        except (ValueError, OSError) as error:
+            refusals.append(str(error))
+    assert refusals
+    assert [message for message in refusals if str(tmp_path) not in message or len(message) > 2000] == []
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 1 << 19  # in KB
+
+
+def test_a_pickles_numbering_cannot_claim_memory(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x03]r\xff\xff\xff\x7f.")
+    with pytest.raises(ValueError, match="numbers more objects"):
+        action_genome.read_pickle(tmp_path / "a.pkl")

@@ -1,0 +1,103 @@
+"""The package as a stranger installs it, used outside the checkout and with no network."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+EXAMPLE = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0]
+NO_NETWORK = """import sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        raise SystemExit(f"it went to the network: {arguments}")
+sys.addaudithook(refuse)
+"""
+
+
+def run(*command, cwd=None, **variables):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+class Environment:
+    """A new one, in which the packages of `source` are installed already, but for ours."""
+
+    def __init__(self, folder, source):
+        venv.create(folder / "venv", symlinks=True)
+        self.folder, self.bin = folder, folder / "venv/bin"
+        (self.packages,) = folder.glob("venv/lib/*/site-packages")
+        for entry in source.glob("lib/*/site-packages/*"):
+            if "statm" not in entry.name and entry.suffix != ".pth" and entry.name != "__pycache__":
+                (self.packages / entry.name).symlink_to(entry)
+
+    def install(self, *arguments, **variables):
+        run(self.bin / "python", "-m", "pip", "install", *arguments, cwd=self.folder, **variables)
+        assert all(entry.is_symlink() for entry in self.packages.glob("torch*")), "torch was replaced"
+        (self.packages / "no_network.py").write_text(NO_NETWORK)
+        (self.packages / "no_network.pth").write_text("import no_network")
+
+    def run(self, program, *arguments):
+        return run(self.bin / program, *arguments, cwd=self.folder)
+
+    def run_example(self):
+        return self.run(
+            "python", "-c", f"{EXAMPLE}\nimport statm_kernels\nassert 'venv' in statm_kernels.__file__"
+        ).stderr
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+
+
+def test_the_wheel_ships_types_and_the_licence(built):
+    names = zipfile.ZipFile(built[1]).namelist()
+    assert {"statm_kernels/py.typed", "statm_kernels/_cpu.pyi", "statm_models/py.typed"} < set(names)
+    assert any(name.endswith("licenses/LICENSE") for name in names)
+
+
+def test_the_wheel_serves_the_oldest_torch(built, tmp_path):
+    environment = Environment(tmp_path, ROOT / ".venv-oldest")
+    environment.install("--no-index", built[1])
+    assert environment.run_example() == ""
+    assert environment.run("python", "-c", "import torch; print(torch.__version__)").stdout.startswith("2.11")
+
+
+def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
+    environment = Environment(tmp_path, Path(sys.prefix))
+    environment.install("--no-index", f"{built[1]}[train]")
+    assert environment.run_example() == ""
+    assert "backend: cpp" in environment.run("statm", "demo", "--steps", "3").stdout
+    shutil.copy(ROOT / "tests/data/videos/h264.mp4", tmp_path / "clip.mp4")
+    for name, *arguments in (
+        shlex.split(line, comments=True) for line in re.findall(r"^statm (.*)", README, re.MULTILINE)
+    ):
+        environment.run("statm", name, *arguments, *(["--steps", "2"] if name == "train" else []))
+    assert (tmp_path / "clip-segmented/overlay.mp4").stat().st_size
+
+
+def test_a_git_url(tmp_path):
+    environment = Environment(tmp_path, Path(sys.prefix))
+    environment.install(f"statm-kernels[train] @ git+{ROOT.as_uri()}")
+    assert environment.run_example() == ""
+    assert "backend: cpp" in environment.run("statm", "demo", "--steps", "3").stdout
+
+
+def test_without_a_compiler_it_installs_and_says_what_is_slower(built, tmp_path):
+    environment = Environment(tmp_path, Path(sys.prefix))
+    environment.install("--no-cache-dir", built[0], CXX="/bin/false")
+    assert environment.run_example().count("slows every op, layer and model on a CPU") == 1
