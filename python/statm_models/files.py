@@ -51,9 +51,10 @@ def locked(folder: Path, doing: str) -> Iterator[None]:
 @contextmanager
 def naming(source: object, verdict: str = "{}", *others: type[Exception]) -> Iterator[None]:
     """Turns whatever the content of `source` raises into a ValueError that names it. The cause fills the verdict."""
+    caught: tuple[type[Exception], ...] = (*_DAMAGE, *others)
     try:
         yield
-    except (*_DAMAGE, *others) as error:
+    except caught as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
         raise ValueError(f"{source}: {verdict.format(cause[:1000])}") from None
 

@@ -40,9 +40,9 @@ def contents(folder):
 
 
 def killed_until_done(work):
-    """At random moments, within a span that grows so that it ends on any machine."""
+    """At random moments, within a span that grows to 20 s."""
     rng = random.Random(0)
-    for kills in range(100):
+    for kills in range(32):
         process = multiprocessing.get_context("fork").Process(target=work)
         process.start()
         process.join(rng.uniform(0.5, 1) * 0.02 * 1.25**kills)
@@ -51,6 +51,7 @@ def killed_until_done(work):
         assert process.exitcode in (0, -9)
         if process.exitcode == 0:
             return kills
+    raise AssertionError("it hangs")
 
 
 def test_training_survives_kills(tmp_path):

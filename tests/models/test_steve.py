@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -124,7 +126,7 @@ def test_it_trains_in_two_stages_evaluates_and_segments(movi, tmp_path):
     stages = [create("statm_steve", **SMALL | {"size": 16}).state_dict()]
     stages += [statm_models.load(tmp_path / f"run/checkpoint-000000{step}.safetensors").state_dict() for step in (3, 4)]
     changed = [
-        {name.split(".")[0] for name, x in a.items() if not torch.equal(x, b[name])} for a, b in zip(stages, stages[1:])
+        {name.split(".")[0] for name, x in a.items() if not torch.equal(x, b[name])} for a, b in pairwise(stages)
     ]
     assert changed == [{"dvae"}, {"initial_slots", "encoder", "corrector", "predictor", "to_context", "decoder"}]
     scores = statm_json("eval", run["checkpoint"], "--data", movi)

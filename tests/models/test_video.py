@@ -162,3 +162,11 @@ def test_the_size_limit(name):
     assert len(read_video(VIDEOS / name, max_bytes=size)) == 12
     with pytest.raises(ValueError, match="12 frames of 96x64 exceed the limit"):
         read_video(VIDEOS / name, max_bytes=size - 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_reads_after_its_parent_has():
+    paths, options = [VIDEOS / "h264.mp4"], {"timeout": 30, "multiprocessing_context": "fork"}
+    expected = read_video(paths[0])
+    (got,) = torch.utils.data.DataLoader(paths, None, num_workers=1, collate_fn=read_video, **options)
+    assert torch.equal(got, expected)

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,6 +18,7 @@ from statm_models.files import existing
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
+    from av.video.reformatter import VideoReformatter
 
 MAX_DECODED_BYTES = 8 * 2**30
 IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -71,10 +73,13 @@ def squeezed(frames: Tensor, height: int, width: int, antialias: bool = True) ->
 
 def _frames(path: Path) -> Iterator[tuple[Frame, int]]:
     """Each frame, with the number of frames that the header or the folder promises (0 if unknown)."""
-    return _folder_frames(path) if existing(path).is_dir() else _file_frames(path)
+    from av.video.reformatter import VideoReformatter
+
+    # PyAV's shared one keeps its threads, and a forked loader worker would wait for them for ever.
+    return (_folder_frames if existing(path).is_dir() else _file_frames)(path, VideoReformatter())
 
 
-def _folder_frames(folder: Path) -> Iterator[tuple[Frame, int]]:
+def _folder_frames(folder: Path, converter: "VideoReformatter") -> Iterator[tuple[Frame, int]]:
     files = [
         file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".")
     ]
@@ -82,7 +87,7 @@ def _folder_frames(folder: Path) -> Iterator[tuple[Frame, int]]:
         raise ValueError(f"{folder}: the folder has no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
     shape = None
     for file in sorted(files, key=_numeric_order):
-        for index, (frame, _) in enumerate(_file_frames(file)):
+        for index, (frame, _) in enumerate(_file_frames(file, converter)):
             if index:
                 raise ValueError(f"{file}: an animation among a folder's frames; move it, or read it alone")
             shape = shape or frame.pixels.shape
@@ -97,7 +102,7 @@ def _numeric_order(file: Path) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
 
 
-def _file_frames(path: Path) -> Iterator[tuple[Frame, int]]:
+def _file_frames(path: Path, converter: "VideoReformatter") -> Iterator[tuple[Frame, int]]:
     import av
 
     if not path.is_file() or path.stat().st_size == 0:
@@ -112,7 +117,7 @@ def _file_frames(path: Path) -> Iterator[tuple[Frame, int]]:
             for frame, aspect, promised in _decode(container):
                 # A stream may change its size on the way, and its pixels need not be square.
                 size = size or (max(round(frame.width * aspect), 1), frame.height)
-                yield Frame(_upright_rgb(frame, *size), frame.time), promised
+                yield Frame(_upright_rgb(frame, converter, *size), frame.time), promised
                 count += 1
     except (av.FFmpegError, EOFError) as error:
         cause = error.strerror if isinstance(error, av.FFmpegError) else error
@@ -146,16 +151,17 @@ def _decode(container: "InputContainer") -> Iterator[tuple["VideoFrame", float, 
         raise EOFError(f"it ends at {end:.1f} of {duration:.1f} s")
 
 
-def _upright_rgb(frame: "VideoFrame", width: int, height: int) -> Tensor:
+def _upright_rgb(frame: "VideoFrame", converter: "VideoReformatter", width: int, height: int) -> Tensor:
     from av.video.reformatter import Interpolation
 
     # FFmpeg's default takes a quick path that repeats the chroma samples, and is several levels off.
     exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+    convert = partial(converter.reformat, frame, width, height, interpolation=exact, threads=torch.get_num_threads())
     if any(component.is_alpha for component in frame.format.components) or frame.format.has_palette:
-        rgba = frame.to_ndarray(format="rgba", width=width, height=height, interpolation=exact).astype(np.uint16)
+        rgba = convert(format="rgba").to_ndarray().astype(np.uint16)
         rgb = ((rgba[..., :3] * rgba[..., 3:] + 127) // 255).astype(np.uint8)  # over black
     else:
-        rgb = frame.to_ndarray(format="rgb24", width=width, height=height, interpolation=exact).astype(np.uint8)
+        rgb = convert(format="rgb24").to_ndarray().astype(np.uint8)
     pixels = torch.from_numpy(rgb).permute(2, 0, 1)
     # Holds a phone video's rotation and a photo's EXIF orientation alike, mirrored ones included.
     matrix = frame.side_data.get("DISPLAYMATRIX")

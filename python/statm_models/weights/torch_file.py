@@ -2,9 +2,12 @@
 
 import warnings
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 from torch import Tensor
+
+from statm_models.files import naming
 
 DETECTOR, STKET = "model", "state_dict"
 
@@ -16,14 +19,13 @@ def is_torch_file(start: bytes) -> bool:
 
 def read_torch(path: Path) -> tuple[str, dict[str, Tensor]]:
     """Which of the two it holds, and its tensors."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError:
-        raise
-    except Exception as error:  # a damaged file can raise nearly anything
-        cause = "it holds more than tensors" if "Weights only" in str(error) else f"{error!s:.100}"
-        raise ValueError(f"{path}: not a readable checkpoint ({cause})") from None
+    # A damaged file can raise nearly anything.
+    with path.open("rb") as file, naming(path, "not a readable checkpoint ({})", Exception):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                content = torch.load(file, map_location="cpu", weights_only=True)
+        except UnpicklingError:
+            raise ValueError("it is damaged, or holds more than tensors") from None
     for key in (STKET, DETECTOR):
         weights = content.get(key) if isinstance(content, dict) else None
         if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(x, Tensor) for k, x in weights.items()):
