@@ -59,6 +59,30 @@ void convolve_weight_grads(const py::tuple& tensors, int threads) {
 }
 
 template <bool kBackward>
+void group_norm(const py::tuple& tensors, float eps, bool relu, int threads) {
+  Arguments in(tensors, true);
+  GroupNorm n{};
+  n.x = in.dense("x", {kAny, kAny, kAny});
+  const Index images = n.x.shape[0], channels = n.x.shape[2];
+  const Arguments::Shape image = {images, n.x.shape[1], channels};
+  n.gain = in.floats("gain", {channels});
+  n.statistics = in.dense("statistics", {images, kAny, 2});
+  const Index groups = n.statistics.shape[1];
+  if (channels == 0 || n.x.shape[1] == 0 || groups == 0 || channels % groups) Arguments::fail("x", "is empty, or does not divide into groups");
+  n.out = in.dense("out", image);
+  if (kBackward) {
+    n.d_x = in.dense("d_x", image);
+    n.partial = in.dense("partial", {images, 2, channels});
+  } else {
+    n.shift = in.floats("shift", {channels});
+    n.residual = in.optional_dense("residual", image);
+  }
+  n.eps = eps, n.relu = relu, n.threads = std::max(threads, 1);
+  py::gil_scoped_release release;
+  (kBackward ? active_kernels().group_norm_backward : active_kernels().group_norm_forward)(n);
+}
+
+template <bool kBackward>
 void readout(const py::tuple& tensors, Index spans, int threads) {
   Arguments in(tensors);
   Readout a{};
@@ -85,6 +109,8 @@ void bind_image(py::module_& module) {
   module.def("transpose_matrix", &transpose_matrix);
   module.def("convolve", &convolve);
   module.def("convolve_weight_grads", &convolve_weight_grads);
+  module.def("group_norm_forward", &group_norm<false>);
+  module.def("group_norm_backward", &group_norm<true>);
   module.def("readout_forward", &readout<false>);
   module.def("readout_backward", &readout<true>);
 }

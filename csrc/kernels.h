@@ -113,6 +113,17 @@ struct Convolution {
   Tensor rectified, passed;  // the output of a ReLU, and the incoming gradient after it
 };
 
+// Images are [B, positions, C].
+struct GroupNorm {
+  float eps;
+  bool relu;
+  int threads;
+  Tensor x, gain, shift, residual;
+  Tensor statistics;  // [B, groups, 2]: the mean, and one over the deviation
+  Tensor out;  // in the backward pass, its incoming gradient
+  Tensor d_x, partial;  // [B, 2, C]: each image's share of the gradients of gain and shift
+};
+
 // The tensors are those of `statm_kernels.ops.readout`.
 struct Readout {
   Index positions, width, outputs, spans;
@@ -142,6 +153,8 @@ struct Kernels {
   void (*transpose_matrix)(const Tensor& from, const Tensor& to, int threads);
   void (*convolve)(const Convolution&);
   void (*convolve_weight_grads)(const Convolution&);
+  void (*group_norm_forward)(const GroupNorm&);
+  void (*group_norm_backward)(const GroupNorm&);
   void (*readout_forward)(const Readout&);
   void (*readout_backward)(const Readout&);
 };

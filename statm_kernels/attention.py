@@ -11,7 +11,7 @@ from statm_kernels.initializers import dense
 from statm_kernels.memory import RingMemory, given_or_new
 from statm_kernels.ops.checks import expect_choice, expect_mask, expect_positive, expect_probability, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
-from statm_kernels.ops.linear import linear
+from statm_kernels.ops.linear import linear, through
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.ops.time_space.clip import clip_attention
 from statm_kernels.stock import is_stock
@@ -119,14 +119,14 @@ class TimeSpaceAttention(nn.Module):
                 slots if time_query is None else time_query, slots if entry is None else entry
             )
         (time, space), memory = self._attend(memory, (q_time, k_time, v_time), (q, k, v), options)
-        time, space = self.time_out(time.flatten(2)), self.space_out(space.flatten(2))
+        time, space = through(self.time_out, time.flatten(2)), through(self.space_out, space.flatten(2))
         return ((time, space) if separate else time + space), memory
 
     def space(self, slots: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
         """The spatial branch alone."""
         q, k, v = self._project("slots", slots, _Q, _Q_TIME)
         out = time_space_attention(None, None, None, q, k, v, **self._options(slots, slot_mask, None))
-        return self.space_out(out.flatten(2))
+        return through(self.space_out, out.flatten(2))
 
     def time(
         self,
@@ -144,7 +144,7 @@ class TimeSpaceAttention(nn.Module):
         (out, _), memory = self._attend(
             memory, self._project_time(slots, slots if entry is None else entry), None, options
         )
-        return self.time_out(out.flatten(2)), memory
+        return through(self.time_out, out.flatten(2)), memory
 
     def remember(self, entry: Tensor, memory: RingMemory | None = None) -> RingMemory:
         """Add a frame to the memory, and attend to nothing."""
@@ -201,7 +201,7 @@ class TimeSpaceAttention(nn.Module):
         expect_shape(name, x, "BND", (None, None, self.dim))
         rows = slice(first * self.qkv_dim, end * self.qkv_dim)
         if end - first == (_END if self.temporal else _Q_TIME):
-            packed = self.in_proj(x)
+            packed = through(self.in_proj, x)
         elif is_stock(self.in_proj, nn.Linear):
             bias = self.in_proj.bias
             packed = linear(x, self.in_proj.weight[rows], None if bias is None else bias[rows])

@@ -10,6 +10,7 @@ from statm_kernels.fusion import plan_for
 from statm_kernels.initializers import dense, layer_norm
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
+from statm_kernels.ops.linear import through
 
 
 class STATM(nn.Module):
@@ -130,7 +131,7 @@ class STATM(nn.Module):
             mixed = self._space(mixed, slot_mask)
         else:
             mixed, memory = self._space(slots, slot_mask), None
-        return self._after(self.mlp_norm, mixed + self.mlp(self._before(self.mlp_norm, mixed))), memory
+        return self._after(self.mlp_norm, mixed + through(self.mlp, self._before(self.mlp_norm, mixed))), memory
 
     def _before(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         return norm(x) if norm is not None and self.norm == "pre" else x

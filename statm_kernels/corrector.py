@@ -15,6 +15,7 @@ from statm_kernels import backend
 from statm_kernels.initializers import dense
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.ops.layout_cache import autocast_dtype
+from statm_kernels.ops.linear import through
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
 from statm_kernels.ops.slot_round.op import OP as ROUND
 from statm_kernels.stock import is_stock
@@ -189,7 +190,7 @@ class SlotAttention(nn.Module):
             last = iteration == self.iterations - 1
             slots, *masks = attend(slots, return_masks and last)
             if mlp is not None and (self.mlp_on_last or not last):
-                slots = slots + mlp(slots)
+                slots = slots + through(mlp, slots)
         if slot_mask is not None:
             slots = torch.where(slot_mask[:, :, None], slots, given)
         return (slots, masks[0]) if return_masks else slots

@@ -12,12 +12,22 @@ from statm_kernels.image_layers import Conv, PositionEmbedding
 from statm_kernels.initializers import dense
 from statm_kernels.mixture import MixtureDecoder
 from statm_kernels.ops.checks import expect_choice, expect_positive
-from statm_kernels.ops.convolution import conv, doubling_conv
+from statm_kernels.ops.convolution import CHANNEL_STEP, conv, doubling_conv, in_float32_if_faster
 from statm_kernels.ops.linear import linear
 from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH
 
 _KERNEL = 5
+
+
+def _widened(weights: list[Tensor], more: int) -> list[Tensor]:
+    """Each layer's weight and bias with that many idle hidden channels, which let the faster convolution run."""
+    if not more:
+        return weights
+    *convs, readout, readout_bias = weights
+    for number, x in enumerate(convs):
+        convs[number] = functional.pad(x, (0, more) if x.ndim == 1 else (0, 0, 0, 0, 0, more * (number > 0), 0, more))
+    return [*convs, functional.pad(readout, (0, more)), readout_bias]
 
 
 class BroadcastDecoder(MixtureDecoder):
@@ -79,10 +89,21 @@ class BroadcastDecoder(MixtureDecoder):
         self.load_state_dict(weights)
 
     def shared(self) -> list[Tensor]:
+        with in_float32_if_faster(self.readout.weight):
+            return self._shared()
+
+    def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
+        slots = slots.to(shared[-1].dtype) if torch.is_autocast_enabled("cpu") else slots
+        with in_float32_if_faster(self.readout.weight):
+            return self._decode(slots, shared, outputs)
+
+    def _shared(self) -> list[Tensor]:
         weights = [x for layer in (*self.convs, self.readout) for x in (layer.weight, layer.bias)]
         placed = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]
         if not self._shortcuts:
             return [placed, *weights]
+        if placed.is_cpu and self.readout.in_features > CHANNEL_STEP:
+            weights = _widened(weights, -self.readout.in_features % CHANNEL_STEP)
         # The first layer is linear. So its part for the positions is the same for all slots, and its part for a slot is
         # the sum of the slot's products with those taps that fall inside the grid.
         first, first_bias, *rest = weights
@@ -91,7 +112,7 @@ class BroadcastDecoder(MixtureDecoder):
         by_position = self._layer(0, placed, first, first_bias, False).permute(0, 2, 3, 1)
         return [by_position, inside, first.permute(2, 3, 0, 1).flatten(0, 2), *rest]
 
-    def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
+    def _decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
         *weights, readout, readout_bias = shared
         readout, readout_bias, last = readout[:outputs], readout_bias[:outputs], len(self.strides) - 1
         if not self._shortcuts:

@@ -39,7 +39,7 @@ def matmul_rate(device: torch.device, dtype: str, small: bool = False) -> float:
     size = 64 if small else 8192 if device.type == "cuda" else 1536
     a, b = torch.randn(2, size, size, dtype=getattr(torch, dtype), device=device)
     calls: dict[str, Call] = {"mm": lambda: a @ b}
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+    if (device.type, dtype) == ("cpu", "float32") and torch.backends.mkldnn.is_available():
         calls["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
     return 2 * size**3 / min(timing.seconds for timing in time_interleaved(calls, device).values())
 

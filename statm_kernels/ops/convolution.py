@@ -3,6 +3,7 @@
 torch runs them, but for float32 layers on a CPU where our Winograd kernel is faster than oneDNN.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from torch.nn.grad import conv2d_weight
 
 from statm_kernels.ops.cpp_eager import runs_on_cpp
 from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
+
+# The Winograd kernel takes whole vectors of channels.
+CHANNEL_STEP = 16
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, relu: bool = False) -> Tensor:
@@ -44,12 +48,21 @@ def doubling_conv(
     return out.relu_() if relu else out
 
 
+def in_float32_if_faster(x: Tensor) -> AbstractContextManager:
+    """Turns a CPU's autocast off. Only AMX multiplies bfloat16 fast enough to make up for what Winograd saves."""
+    if torch.compiler.is_compiling() or not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return nullcontext()
+    with torch._C._DisableAutocast():
+        faster = runs_on_cpp(x) and not torch.cpu.get_capabilities().get("amx_bf16")
+    return torch.autocast("cpu", enabled=not faster, dtype=torch.get_autocast_dtype("cpu"))
+
+
 def _suits_winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if not runs_on_cpp(x, weight, bias) or x.ndim != 4 or x.shape[1] != weight.shape[1]:
         return False
     # Transforming the weights has to be worth it.
     outputs, inputs = weight.shape[:2]
-    return inputs % 16 == outputs % 16 == 0 and x.numel() // inputs >= 2 * max(inputs, outputs)
+    return inputs % CHANNEL_STEP == outputs % CHANNEL_STEP == 0 and x.numel() // inputs >= 2 * max(inputs, outputs)
 
 
 def _winograd(x: Tensor, weight: Tensor, bias: Tensor | None, scale: int, relu: bool) -> Tensor:

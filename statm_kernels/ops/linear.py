@@ -1,5 +1,6 @@
 """A linear layer on our matrix product, which in float32 is twice as fast as torch's on AMD processors."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from statm_kernels.ops.cpp_eager import runs_on_cpp
 from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
+from statm_kernels.stock import is_stock
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -17,6 +19,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
         return _apply(rows, weight, bias if bias is None else bias.contiguous(), relu).view(*x.shape[:-1], -1)
     out = functional.linear(x, weight, bias)
     return out.relu() if relu else out
+
+
+def through(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`, by `linear` wherever that is a stock linear layer."""
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return layer(x)
+    if is_stock(layer, nn.Sequential):
+        return reduce(lambda x, part: through(part, x), layer, x)
+    return linear(x, layer.weight, layer.bias) if is_stock(layer, nn.Linear) else layer(x)
 
 
 class Linear(nn.Linear):

@@ -61,6 +61,10 @@ def test_convolutions_on_each_instruction_set(instruction_set, case):
     case.assert_matches_float64()
 
 
+def test_the_group_norm_on_each_instruction_set(instruction_set):
+    images.test_the_group_norm_keeps_its_digits_on_a_flat_image(21, 3, 5, True, 1)
+
+
 def test_the_readout_on_each_instruction_set(instruction_set):
     images.assert_readout_matches_float64(2, 1100, 21, 5, torch.float32, "cpu")
 

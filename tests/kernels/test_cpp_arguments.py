@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics, ragged_attention, slot_attention
+from statm_kernels.ops.group_norm import group_norm
 from tests.kernels.cases import Case, evaluate
 from tests.kernels.test_cpp import _cpu, instruction_set  # noqa: F401
 
@@ -28,6 +29,7 @@ def use_every_kernel():
         block.sequence(clip),
         SlotAttention(20, 7)(clip[:, 0], torch.randn(2, 70, 7), True, slot_mask=shown)[1],
         slot_attention(q, q, q),
+        group_norm(torch.nn.GroupNorm(2, 4), clip, clip),
         ragged_attention(q, q, q, offsets, offsets.int(), dropout_p=0.1),
         BroadcastDecoder(20, 12, 3, 16, (2, 2, 1))(clip[0, :1])[1],
     ]

@@ -33,6 +33,7 @@ def tied(slots):
         {"strides": (2, 2, 1)},
         {"strides": (1, 2), "style": "torch"},
         {"strides": (2,)},
+        {"strides": (2, 2), "hidden": 21},
         {"strides": (2, 1), "hidden": 130},
     ],
     ids=str,
@@ -138,3 +139,10 @@ def test_no_frames():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(BroadcastDecoder(6, 8, hidden=4))
+
+
+def test_narrow_slots_under_autocast_on_a_cpu():
+    decoder, slots = smooth(BroadcastDecoder(6, 8, hidden=16)), torch.randn(3, 4, 6, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        image = decoder(slots.bfloat16())[1]
+    assert_agree(gradients(image.float(), decoder, slots), gradients(decoder(slots)[1], decoder, slots), 0.05)

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,7 @@ from torch.nn import functional
 
 from statm_kernels import use_backend
 from statm_kernels.ops.convolution import conv, doubling_conv
+from statm_kernels.ops.group_norm import group_norm
 from statm_kernels.ops.readout import rectified_readout
 from tests.kernels.cases import TOLERANCE, assert_agree, evaluate, evaluate_exactly
 
@@ -108,3 +110,26 @@ def assert_readout_matches_float64(images, positions, width, outputs, dtype, dev
 )
 def test_the_readout(backend, device, sizes, dtype):
     assert_readout_matches_float64(*sizes, dtype, device)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    ("channels", "groups", "side", "joins"), [(64, 32, 128, False), (21, 3, 5, True), (6, 1, 1, True)]
+)
+def test_the_group_norm_keeps_its_digits_on_a_flat_image(channels, groups, side, joins, order):
+    norm = torch.nn.GroupNorm(groups, channels)
+    norm.weight.data.normal_(), norm.bias.data.normal_()
+    x, residual, cotangent = torch.randn(3, 2, side, side, channels).movedim(4, 2)
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        layer = copy.deepcopy(norm).to(dtype)
+        leaves = [each.to(dtype).requires_grad_() for each in (x + 30 * (not joins), residual.clone())] + [
+            *layer.parameters()
+        ]
+        with use_backend("cpp" if dtype == torch.float32 else "reference"):
+            out = group_norm(layer, leaves[0], leaves[1] if joins else None, joins)
+        grads = torch.autograd.grad(out, leaves, cotangent.to(dtype), create_graph=order == 2, materialize_grads=True)
+        if order == 2:
+            grads = torch.autograd.grad(grads[0].square().sum(), leaves, materialize_grads=True)
+        results.append(dict(enumerate([out, *grads])))
+    assert_agree(*results, 2e-5 if order == 1 else 1e-3)

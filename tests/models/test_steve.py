@@ -7,6 +7,7 @@ import statm_models
 from statm_kernels.diagnostics.machine import peak_bytes
 from statm_models import create, load_weights
 from statm_models.steve import dvae
+from statm_models.steve.dvae import gumbel_like
 from statm_models.weights.arrays import published_layout
 from tests.models.commands import as_options, statm_json
 from tests.models.test_savi import assert_same_output
@@ -143,3 +144,8 @@ def test_the_schedules():
     assert task.rates(0, []) == pytest.approx([1e-4 / 30_000, 3e-4, 3e-4 / 30_000])
     assert task.rates(250_000, []) == pytest.approx([5e-5, 3e-4, 1.5e-4])
     assert [temperature(step, 30_000) for step in (0, 15_000, 90_000)] == pytest.approx([1, 0.55, 0.1])
+
+
+def test_the_noise_is_gumbels():
+    noise = gumbel_like(torch.empty(1_000_000))
+    assert (noise.mean().item(), noise.var().item()) == pytest.approx((0.5772, torch.pi**2 / 6), rel=0.01)

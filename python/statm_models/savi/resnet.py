@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from statm_kernels.image_layers import Conv
+from statm_kernels.ops.group_norm import group_norm
 
 _WIDTH, _GROUPS = 64, 32
 
@@ -17,11 +17,8 @@ class NormedConv(nn.Module):
         self.conv = Conv(inputs, outputs, kernel, stride, bias=False)
         self.norm = nn.GroupNorm(_GROUPS, outputs, eps=1e-6)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x)
-        # On a CPU, torch crashes in the backward pass of a channels-last input that needs no gradient.
-        crashes = torch.is_grad_enabled() and self.norm.weight.requires_grad and not x.requires_grad
-        return self.norm(x.contiguous() if crashes else x)
+    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        return group_norm(self.norm, self.conv(x), residual, relu)
 
 
 class Block(nn.Module):
@@ -33,7 +30,7 @@ class Block(nn.Module):
         nn.init.zeros_(self.second.norm.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x).relu_()) + (x if self.skip is None else self.skip(x))).relu_()
+        return self.second(self.first(x, relu=True), x if self.skip is None else self.skip(x), relu=True)
 
 
 class ResNet(nn.Module):

@@ -12,7 +12,8 @@ _WIDTH = 64
 
 
 def gumbel_like(x: Tensor) -> Tensor:
-    return -(torch.empty_like(x).exponential_() + torch.finfo(x.dtype).tiny).log()
+    """From uniforms, as `exponential_` is several times slower on a CPU."""
+    return torch.rand_like(x).clamp_(min=torch.finfo(x.dtype).tiny).log_().neg_().log_().neg_()
 
 
 class _Doubling(nn.Module):

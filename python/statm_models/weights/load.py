@@ -17,6 +17,7 @@ from statm_models.presets import expect_known
 from statm_models.records import validated
 from statm_models.weights import stket_layout, torch_file
 from statm_models.weights.arrays import expect_names, load_weights
+from statm_models.weights.budget import Budget
 from statm_models.weights.checkpoint import read_checkpoint
 from statm_models.weights.flax_file import implied_config, read_flax
 
@@ -93,10 +94,7 @@ def by_number(files: Iterable[Path]) -> list[Path]:
 def _published(file: Path, family: Family, implied: Callable, arrays: Mapping, overrides: Mapping[str, Any]) -> Any:
     with naming(file):
         expect_known("this model", overrides, family.config)
-        config = asdict(implied(arrays)) | dict(overrides)
-        if sum(x.numel() for x in _outline(family, config).parameters()) > file.stat().st_size:
-            raise ValueError("its shapes imply a model that is far larger than the file")
-        model = _unfilled(family, config)
+        model = _unfilled(file, family, asdict(implied(arrays)) | dict(overrides))
         load_weights(model, arrays)
     return model.eval()
 
@@ -114,20 +112,14 @@ def _built(
 ) -> nn.Module:
     with naming(file):
         expect_known("this model", [*config, *overrides], family.config)
-        expect_fit(_outline(family, {**config, **overrides}), weights)
-    model = _unfilled(family, {**config, **overrides})
+        model = _unfilled(file, family, {**config, **overrides})
+        expect_fit(model, weights)
     model.load_state_dict(weights)
     return model.eval()
 
 
-def _outline(family: Family, config: Mapping[str, Any]) -> nn.Module:
-    """Shapes with no memory, as a file may claim any size."""
-    with torch.device("meta"), naming("its config", "{}", RuntimeError):
-        return _unfilled(family, config)
-
-
-def _unfilled(family: Family, config: Mapping[str, Any]) -> nn.Module:
-    with torch.random.fork_rng([]):
+def _unfilled(file: Path, family: Family, config: Mapping[str, Any]) -> nn.Module:
+    with torch.random.fork_rng([]), Budget(file.stat().st_size):
         return family.model(validated(family.config, config))
 
 
