@@ -92,7 +92,7 @@ def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
 
 def test_a_git_url(tmp_path):
     environment = Environment(tmp_path, Path(sys.prefix))
-    environment.install(f"statm-kernels[train] @ git+{ROOT.as_uri()}")
+    environment.install(f"statm-kernels[train] @ git+file://localhost{ROOT.as_posix()}")
     assert environment.run_example() == ""
     assert "backend: cpp" in environment.run("statm", "demo", "--steps", "3").stdout
 
