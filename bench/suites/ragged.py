@@ -81,7 +81,8 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
         asks, answers = (torch.repeat_interleave(x) for x in sizes)
         lengths = len(asks), len(answers)
         blocks = create_block_mask(lambda b, h, i, j: asks[i] == answers[j], None, None, *lengths, device)
-        forms["flex"] = partial(torch.compile(flex, dynamic=False), *leaves, blocks)
+        compiled_flex: Callable = torch.compile(flex, dynamic=False)
+        forms["flex"] = partial(compiled_flex, *leaves, blocks)
     moved = 5 * leaves[0].nbytes + 6 * leaves[1].nbytes
     return Contest({name: with_backward(form, leaves) for name, form in forms.items()}, moved)
 

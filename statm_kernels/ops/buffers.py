@@ -17,4 +17,4 @@ class Buffer(NamedTuple):
         """Gives a new contiguous tensor at each call. A CUDA `device` must be the current one by then."""
         shape = tuple(self.shape)
         empty = _empty_strided_cuda if device.type == "cuda" else _empty_strided_cpu
-        return partial(empty, shape, torch._prims_common.make_contiguous_strides_for(shape), self.dtype)
+        return partial(empty, shape, torch.empty(shape, device="meta").stride(), self.dtype)

@@ -51,7 +51,7 @@ class _GroupNorm(torch.autograd.Function):
         if beyond_kernels([d_out]):
             shift, groups = torch.zeros_like(gain), statistics.shape[1]
             _, pull, *_ = torch.func.vjp(
-                lambda x, *w: functional.group_norm(x.contiguous(), groups, *w, eps=ctx.eps), x, gain, shift
+                lambda x, w, b: functional.group_norm(x.contiguous(), groups, w, b, ctx.eps), x, gain, shift
             )
             d_x, d_gain, d_shift = pull(d_out.contiguous())
         else:

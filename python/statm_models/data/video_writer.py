@@ -27,14 +27,13 @@ def video_writer(path: Path) -> Iterator[Callable[[Tensor, float | None], None]]
 
         def write(pixels: Tensor, seconds: float | None) -> None:
             nonlocal count, start, last
-            # Players need even sides.
-            rgb = np.pad(
-                pixels.permute(1, 2, 0).numpy(), [*((0, side % 2) for side in pixels.shape[1:]), (0, 0)], "edge"
-            )
+            rgb = np.stack(list(pixels.numpy()), axis=2)
+            if any(odd := [side % 2 for side in rgb.shape[:2]]):  # players need even sides
+                rgb = np.pad(rgb, [(0, odd[0]), (0, odd[1]), (0, 0)], "edge")
             seconds = count / FRAMES_PER_SECOND if seconds is None else seconds
             if count == 0:
                 stream.height, stream.width, start = *rgb.shape[:2], seconds
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), "rgb24")
+            frame = av.VideoFrame.from_ndarray(rgb, "rgb24")
             count, last = count + 1, max(round((seconds - start) / _TICK), last + 1)
             frame.pts, frame.time_base = last, _TICK
             container.mux(stream.encode(frame))

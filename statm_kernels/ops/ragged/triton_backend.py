@@ -31,7 +31,7 @@ class Settings:
 
 
 def settings_for(heads: int, width: int, dtype: torch.dtype, dropping: bool, training: bool) -> Settings:
-    chunk, inner = min(padded(width), 128), min(padded(width), 128 // dtype.itemsize)
+    chunk, inner = min(padded(width), 128), min(padded(width), 16 if dtype == torch.float32 else 64)
     return Settings(
         heads, width, dropping, training, OPERAND_TYPES[dtype], FULL_PRECISION, 16, inner, chunk, cdiv(width, chunk)
     )
