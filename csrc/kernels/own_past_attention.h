@@ -16,6 +16,7 @@ class OwnPastAttention {
   OwnPastAttention(const TimeSpace& a, Index most_heads, Arena& arena, bool training) : a_(a) {
     const Index rows = a.all_slots ? 0 : padded(a.slots * most_heads);
     offsets_ = arena.take<Index>(rows);
+    grad_offsets_ = arena.take<Index>(training ? rows : 0);
     row_keys_ = arena.take<std::uint32_t>(rows);
     query_ = arena.take(rows, pitch());
     weights_ = arena.take(a.length, rows);
@@ -27,7 +28,8 @@ class OwnPastAttention {
   // `out` is [slots, heads, padded width], for `heads` heads from `first_head` on.
   void forward(const Branch<T>& branch, Index first_head, Index heads, float* out) {
     prepare(branch, first_head, heads).forward();
-    weighted_sums(out, weights_, branch.values, branch.age_values);
+    clear(out, rows_ * pitch());
+    add_weighted(out, weights_, branch.values, branch.age_values);
   }
 
   void backward(const Branch<T>& branch, Index first_head, Index heads, const BranchGrads<T>& grads) {
@@ -35,11 +37,9 @@ class OwnPastAttention {
     pack(d_out_, grads.out);
     products(d_weights_, d_out_, branch.values, branch.age_values);
     softmax.backward(d_weights_);
-    weighted_sums(d_query_, d_weights_, branch.keys, branch.age_keys);
+    spread(branch, grads);
     locate(grads.query);
     for (Index row = 0; row < rows_; ++row) unpack_row(grads.query.data + offsets_[row], d_query_ + row * pitch(), width());
-    spread(grads.keys, d_weights_, query_);
-    spread(grads.values, weights_, d_out_);
   }
 
  private:
@@ -109,11 +109,10 @@ class OwnPastAttention {
     });
   }
 
-  // out[row] = the sum over positions of factors[position, row] * entry[position, row]
-  void weighted_sums(float* out, const float* factors, const View<const T>& ring, const View<const T>& table) {
+  // out[row] += the sum over positions of factors[position, row] * entry[position, row]
+  void add_weighted(float* out, const float* factors, const View<const T>& ring, const View<const T>& table) {
     const Index rows = rows_, width = this->width(), pitch = this->pitch();
     const Index* const offsets = offsets_;
-    clear(out, rows * pitch);
     read_frames(ring, table, [&](Index position, const T* frame, bool) STATM_INLINED {
       for (Index row = 0, ahead = ahead_; row < rows; ++row) {
         const Vec factor = splat(factors[position * padded(rows) + row]);
@@ -127,19 +126,31 @@ class OwnPastAttention {
     });
   }
 
-  // out[position, row] = factors[position, row] * rows[row], and zeros where no frame was written.
-  void spread(const View<T>& out, const float* factors, const float* rows) {
-    locate(out);
-    const Index count = rows_, width = this->width(), pitch = this->pitch(), filled = ring_.filled, ahead = ahead_;
-    const Index* const offsets = offsets_;
-    for (Index position = 0; position < ring_.length; ++position, factors += padded(count)) {
-      T* const frame = out.row(position, 0, 0);
-      for (Index row = 0; row < count; ++row) {
-        T* const to = frame + offsets[row];
-        const float factor = position < filled ? factors[row] : 0;
+  // The ring's gradients, with zeros where no frame was written; and the queries', whose arithmetic the writes hide.
+  void spread(const Branch<T>& branch, const BranchGrads<T>& grads) {
+    const Index rows = rows_, width = this->width(), pitch = this->pitch();
+    clear(d_query_, rows * pitch);
+    add_weighted(d_query_, d_weights_, {}, branch.age_keys);
+    locate(grads.keys);  // which is dense, as the values' gradient is
+    std::memcpy(grad_offsets_, offsets_, rows * sizeof(Index));
+    const Index ahead = ahead_, *const offsets = offsets_, *const grad_offsets = grad_offsets_;
+    locate(branch.keys);
+    for (Index position = 0; position < ring_.length; ++position) {
+      for (Index row = 0; row < rows; ++row) {
+        T *const d_key = grads.keys.row(position, 0, 0) + grad_offsets[row], *const d_value = grads.values.row(position, 0, 0) + grad_offsets[row];
+        if (position >= ring_.filled) {
+          clear(d_key, width), clear(d_value, width);
+          continue;
+        }
+        const Vec d_product = splat(d_weights_[position * padded(rows) + row]), weight = splat(weights_[position * padded(rows) + row]);
+        const T* const key = branch.keys.row(position, 0, 0) + offsets[row];
+        const float *const query = query_ + row * pitch, *const d_out = d_out_ + row * pitch;
+        float* const d_query = d_query_ + row * pitch;
         for_vectors(width, [&](Index column, Index lanes) STATM_INLINED {
-          prefetch(to + column, ahead);
-          store(to + column, position < filled ? load(rows + row * pitch + column) * factor : Vec{}, lanes);
+          prefetch(d_key + column, ahead), prefetch(d_value + column, ahead);
+          store(d_query + column, multiply_add(d_product, load(key + column, lanes), load(d_query + column)));
+          store(d_key + column, load(query + column) * d_product, lanes);
+          store(d_value + column, load(d_out + column) * weight, lanes);
         });
       }
     }
@@ -148,7 +159,7 @@ class OwnPastAttention {
   const TimeSpace& a_;
   Ring ring_{};
   Index first_head_ = 0, heads_ = 0, rows_ = 0, ahead_ = 0;
-  Index* offsets_;
+  Index *offsets_, *grad_offsets_;
   std::uint32_t* row_keys_;
   float *query_, *weights_, *d_out_, *d_query_, *d_weights_;
 };

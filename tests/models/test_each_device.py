@@ -68,5 +68,7 @@ def test_losses_and_gradients(preset, settings, loss, device, monkeypatch):
 def test_a_run_in_mixed_precision_learns(device, tmp_path):
     pytest.importorskip("lightning")
     how = {"device": device, "workers": 0, "precision": "bfloat16", "size": 16, "batch_size": 2, "frames": 2}
-    runs = [statm_models.train("statm_savi_small", "builtin:shapes", tmp_path / str(n), steps=n, **how) for n in (1, 15)]
+    runs = [
+        statm_models.train("statm_savi_small", "builtin:shapes", tmp_path / str(n), steps=n, **how) for n in (1, 15)
+    ]
     assert runs[1].loss < runs[0].loss
