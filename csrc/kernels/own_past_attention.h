@@ -9,12 +9,17 @@
 
 namespace statm::STATM_ISA {
 
+// Some heads of some slots, of one sample.
+struct Share {
+  Index first_slot, slots, first_head, heads;
+};
+
 // kWidth is the head width, or 0 to read it at run time.
 template <class T, int kWidth>
 class OwnPastAttention {
  public:
-  OwnPastAttention(const TimeSpace& a, Index most_heads, Arena& arena, bool training) : a_(a) {
-    const Index rows = a.all_slots ? 0 : padded(a.slots * most_heads);
+  OwnPastAttention(const TimeSpace& a, Index most_rows, Arena& arena, bool training) : a_(a) {
+    const Index rows = a.all_slots ? 0 : padded(most_rows);
     offsets_ = arena.take<Index>(rows);
     grad_offsets_ = arena.take<Index>(training ? rows : 0);
     row_keys_ = arena.take<std::uint32_t>(rows);
@@ -25,15 +30,15 @@ class OwnPastAttention {
     d_weights_ = arena.take(training ? a.length : 0, rows);
   }
 
-  // `out` is [slots, heads, padded width], for `heads` heads from `first_head` on.
-  void forward(const Branch<T>& branch, Index first_head, Index heads, float* out) {
-    prepare(branch, first_head, heads).forward();
+  // `out` is the share's [slots, heads, padded width].
+  void forward(const Branch<T>& branch, const Share& share, float* out) {
+    prepare(branch, share).forward();
     clear(out, rows_ * pitch());
     add_weighted(out, weights_, branch.values, branch.age_values);
   }
 
-  void backward(const Branch<T>& branch, Index first_head, Index heads, const BranchGrads<T>& grads) {
-    const Softmax softmax = prepare(branch, first_head, heads);
+  void backward(const Branch<T>& branch, const Share& share, const BranchGrads<T>& grads) {
+    const Softmax softmax = prepare(branch, share);
     pack(d_out_, grads.out);
     products(d_weights_, d_out_, branch.values, branch.age_values);
     softmax.backward(d_weights_);
@@ -46,10 +51,10 @@ class OwnPastAttention {
   Index width() const { return kWidth ? kWidth : a_.width; }
   Index pitch() const { return padded(width()); }
 
-  Softmax prepare(const Branch<T>& branch, Index first_head, Index heads) {
-    ring_ = branch.ring, first_head_ = first_head, heads_ = heads, rows_ = a_.slots * heads;
+  Softmax prepare(const Branch<T>& branch, const Share& share) {
+    ring_ = branch.ring, share_ = share, rows_ = share.slots * share.heads;
     for (Index row = 0; a_.dropout.active && row < padded(rows_); ++row) {
-      const Index slot = row / heads, head = first_head + row % heads;
+      const Index slot = share.first_slot + row / share.heads, head = share.first_head + row % share.heads;
       row_keys_[row] = dropout_row_key(a_.dropout, (branch.sample * a_.slots + slot) * a_.heads + head);
     }
     pack(query_, branch.query);
@@ -60,12 +65,12 @@ class OwnPastAttention {
   // Finds each row within a frame of `view`. Padding rows repeat the last one.
   template <class AnyView>
   void locate(const AnyView& view) {
-    // Whole slots ahead, so as to fetch this task's heads and not another thread's.
-    const Index slot_bytes = larger(1, view.slot_stride * sizeof(T));
-    ahead_ = divide_up(4096, slot_bytes) * slot_bytes;
+    // Whole slots or frames ahead, so as to fetch this task's share and not another thread's.
+    const Index step_bytes = larger(1, (share_.slots < a_.slots ? view.frame_stride : view.slot_stride) * sizeof(T));
+    ahead_ = divide_up(4096, step_bytes) * step_bytes;
     Index row = 0;
-    for (Index slot = 0; slot < a_.slots; ++slot)
-      for (Index head = first_head_; head < first_head_ + heads_; ++head)
+    for (Index slot = share_.first_slot; slot < share_.first_slot + share_.slots; ++slot)
+      for (Index head = share_.first_head; head < share_.first_head + share_.heads; ++head)
         offsets_[row++] = slot * view.slot_stride + head * view.head_stride;
     for (; row < padded(rows_); ++row) offsets_[row] = offsets_[rows_ - 1];
   }
@@ -158,7 +163,8 @@ class OwnPastAttention {
 
   const TimeSpace& a_;
   Ring ring_{};
-  Index first_head_ = 0, heads_ = 0, rows_ = 0, ahead_ = 0;
+  Share share_{};
+  Index rows_ = 0, ahead_ = 0;
   Index *offsets_, *grad_offsets_;
   std::uint32_t* row_keys_;
   float *query_, *weights_, *d_out_, *d_query_, *d_weights_;

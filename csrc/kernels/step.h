@@ -37,20 +37,21 @@ inline void step_backward(const TimeSpace& a, const TimeSpaceGrads& d, const App
   for_each_task(a, true, [&](auto& worker, Index sample, Index first_head, Index heads) {
     worker.backward(sample, first_head, heads, d);
     // Add what later steps found for the new ring, and move the new frame's share out. That leaves the old ring's.
-    const Index newest = Ring::of(a, sample).newest, width = a.width;
+    const Share share = own_past_share(a, first_head, heads);
+    const Index newest = Ring::of(a, sample).newest, width = a.width, end = share.first_slot + share.slots;
     const auto split = [&](View<float> ring, View<const float> later, View<float> frame) {
       for (Index position = 0; later.data && position < a.length; ++position) {
-        for (Index slot = 0; slot < a.slots; ++slot) {
-          for (Index head = first_head; head < first_head + heads; ++head) {
+        for (Index slot = share.first_slot; slot < end; ++slot) {
+          for (Index head = 0; head < a.heads; ++head) {
             float* const to = ring.row(position, slot, head);
             const float* const from = later.row(position, slot, head);
             for_vectors(width, [&](Index at, Index count) STATM_INLINED { store(to + at, load(to + at, count) + load(from + at, count), count); });
           }
         }
       }
-      for (Index slot = 0; slot < a.slots; ++slot) {
-        copy_row(frame.row(0, slot, first_head), ring.row(newest, slot, first_head), heads * width);
-        clear(ring.row(newest, slot, first_head), heads * width);
+      for (Index slot = share.first_slot; slot < end; ++slot) {
+        copy_row(frame.row(0, slot, 0), ring.row(newest, slot, 0), a.heads * width);
+        clear(ring.row(newest, slot, 0), a.heads * width);
       }
     };
     split({d.keys, sample}, {append.later_keys, sample}, {append.k_time, sample});

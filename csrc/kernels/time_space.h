@@ -6,11 +6,18 @@
 
 namespace statm::STATM_ISA {
 
+// The part of the ring's gradient that the task of these heads writes. It is whole slots, since threads that write
+// different heads of one slot take cache lines from each other.
+inline Share own_past_share(const TimeSpace& a, Index first_head, Index heads) {
+  const Index first_slot = a.slots * first_head / a.heads;
+  return {first_slot, a.slots * (first_head + heads) / a.heads - first_slot, 0, a.heads};
+}
+
 template <class T, int kWidth>
 class TimeSpaceWorker {
  public:
   TimeSpaceWorker(const TimeSpace& a, Index most_heads, Arena& arena, bool training)
-      : a_(a), pitch_(padded(a.width)), shared_(a, arena, training), own_past_(a, most_heads, arena, training) {
+      : a_(a), pitch_(padded(a.width)), shared_(a, arena, training), own_past_(a, divide_up(a.slots * most_heads, a.heads) * a.heads, arena, training) {
     time_ = arena.take(training ? 0 : a.slots * most_heads, pitch_);
     one_head_ = arena.take(training ? 0 : a.slots, pitch_);
   }
@@ -20,7 +27,7 @@ class TimeSpaceWorker {
     const View<T> out(outputs.out, sample), out_space(outputs.out_space, sample);
     const Index width = kWidth ? kWidth : a_.width;
     look_ahead(sample + 1, {&outputs.out, &outputs.out_space});
-    if (a_.q_time && !a_.all_slots) own_past_.forward(time, first_head, heads, time_);
+    if (a_.q_time && !a_.all_slots) own_past_.forward(time, {0, a_.slots, first_head, heads}, time_);
     for (Index i = 0, head = first_head; i < heads; ++i, ++head) {
       if (a_.q_time && a_.all_slots) shared_.forward(time, head, time_ + i * pitch_, heads * pitch_);
       if (a_.q) shared_.forward(space, head, one_head_, pitch_);
@@ -39,7 +46,8 @@ class TimeSpaceWorker {
     const BranchGrads<T> d_space{{d.space, b}, {d.q, b}, {d.k, b}, {d.v, b}};
     const Tensor none;
     look_ahead(b + 1, {&d.q, &d.k, &d.v, &d.q_time, &d.time, d.space.data == d.time.data ? &none : &d.space});
-    if (a_.q_time && !a_.all_slots) own_past_.backward(time, first_head, heads, d_time);
+    const Share share = own_past_share(a_, first_head, heads);
+    if (a_.q_time && !a_.all_slots && share.slots) own_past_.backward(time, share, d_time);
     for (Index head = first_head; head < first_head + heads; ++head) {
       if (a_.q_time && a_.all_slots) shared_.backward(time, head, d_time);
       if (a_.q) shared_.backward(space, head, d_space);
@@ -90,9 +98,7 @@ void for_each_task(const TimeSpace& a, bool training, Run run) {
   const double keys = double(a.length) * (a.all_slots ? a.slots : 1) + (a.q ? a.slots : 0);
   const int threads = threads_for(keys * a.batch * a.slots * a.heads * a.width * (training ? 5 : 2), a.threads);
   const bool balanced = a.batch % threads == 0 || a.batch >= 8 * threads;
-  // Threads that write the same frames' gradients take cache lines from each other, which only a long task repays.
-  const bool contended = training && !a.all_slots && a.length > a.slots && a.length * a.slots * a.heads * a.width < 1 << 18;
-  const Index most_heads = balanced || contended ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
+  const Index most_heads = balanced ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
   const Index groups = divide_up(a.heads, most_heads);
   const auto run_all = [&](auto* type) {
     using Worker = std::remove_pointer_t<decltype(type)>;

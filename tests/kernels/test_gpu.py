@@ -16,6 +16,7 @@ from tests.kernels.cases import (
     evaluate,
     evaluate_exactly,
 )
+from tests.kernels.test_memory import gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -167,6 +168,18 @@ def test_the_launch_goes_to_the_current_stream():
 def test_the_launch_goes_to_the_tensors_card():
     with torch.cuda.device(0):
         assert_matches_float64(Case(), "cuda:1")
+
+
+class WholeClip(STATM):
+    def forward(self, clip):
+        return self.sequence(clip)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_data_parallel_gives_one_cards_gradients():
+    block, clip = WholeClip(capacity=3).cuda(), torch.randn(4, 5, 9, 128, device="cuda", requires_grad=True)
+    got = gradients(torch.nn.DataParallel(block, [0, 1])(clip), block, clip)
+    assert_agree(got, gradients(block(clip), block, clip), 1e-4)
 
 
 def test_threads_meet_a_cold_kernel_together():
