@@ -86,6 +86,10 @@ class STATM(nn.Module):
         """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
         expect_clip(clip, self.attention.dim)
         if fused := plan_for(self, clip, slot_mask):
+            if (parts := fused[0].sequence_parts()) > 1:
+                masks = [None] * parts if slot_mask is None else slot_mask.chunk(parts)
+                pairs = zip(clip.chunk(parts), masks, strict=False)
+                return torch.cat([STATM.sequence(self, part, slot_mask=mask) for part, mask in pairs])
             result = fused[0].sequence(clip, self.capacity, slot_mask, fused[1])
             if result is not None:
                 return result

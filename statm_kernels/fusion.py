@@ -21,6 +21,7 @@ from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.stock import is_stock
 
 _NORMS = ("space_norm", "mlp_norm", "time_norm", "memory_norm")
+_CPU_ROWS_AT_ONCE = 8192
 _plans = LayoutCache()
 
 
@@ -167,6 +168,12 @@ class FusedBlock:
             slots, memory.stored(), memory.next_length(), slot_mask, weights, memory.tape
         )
         return out, memory.successor(ring[0], ring[1], ring[2], tape)
+
+    def sequence_parts(self) -> int:
+        """A CPU takes a large batch of clips in parts, since large buffers are paged in anew at every call."""
+        p = self._problem
+        rows = p.batch * self._frames * p.slots
+        return 1 if self.card is not None else min(p.batch, -(-rows // _CPU_ROWS_AT_ONCE))
 
     def sequence(self, clip: Tensor, capacity: int | None, slot_mask: Tensor | None, weights: Tensors) -> Tensor | None:
         if self._training is None or self._frames > MAX_SLOTS:

@@ -57,6 +57,15 @@ def assert_training_matches(block, clip, tolerance, slot_mask=None):
     assert_agree(gradients(block.sequence(clip, slot_mask=slot_mask).float(), block, clip), expected, tolerance)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_cpu_takes_a_large_batch_of_clips_in_parts(masked, monkeypatch):
+    monkeypatch.setattr("statm_kernels.fusion._CPU_ROWS_AT_ONCE", 40)
+    block, clip = scrambled("cpu", capacity=3, **SMALL), torch.randn(7, 4, 5, 16)
+    slot_mask = torch.arange(5) <= torch.arange(7)[:, None] if masked else None
+    assert plan_for(block, clip, slot_mask)[0].sequence_parts() == 4
+    assert_training_matches(block, clip, 1e-5, slot_mask)
+
+
 @pytest.mark.parametrize("norm", ["post", "pre"])
 @pytest.mark.parametrize("residual", ["per_branch", "single"])
 def test_inference_in_each_variant(backend, device, norm, residual):
