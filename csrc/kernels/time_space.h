@@ -98,7 +98,9 @@ void for_each_task(const TimeSpace& a, bool training, Run run) {
   const double keys = double(a.length) * (a.all_slots ? a.slots : 1) + (a.q ? a.slots : 0);
   const int threads = threads_for(keys * a.batch * a.slots * a.heads * a.width * (training ? 5 : 2), a.threads);
   const bool balanced = a.batch % threads == 0 || a.batch >= 8 * threads;
-  const Index most_heads = balanced ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
+  // Where threads share no cache, dividing a small ring's gradient between them costs more than it saves.
+  const bool contended = training && !a.all_slots && a.length > a.slots && a.length * a.slots * a.heads * a.width < 1 << 18;
+  const Index most_heads = balanced || contended ? a.heads : divide_up(a.heads, smaller(a.heads, threads));
   const Index groups = divide_up(a.heads, most_heads);
   const auto run_all = [&](auto* type) {
     using Worker = std::remove_pointer_t<decltype(type)>;

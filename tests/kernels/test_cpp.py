@@ -103,7 +103,7 @@ def _assert_agree_on_any_threads(call, tolerance):
         assert_agree(result, results[0], tolerance)
 
 
-@pytest.mark.parametrize(("batch", "length", "slots"), [(1, 24, 11), (3, 24, 11), (50, 24, 11), (1, 128, 2)])
+@pytest.mark.parametrize(("batch", "length", "slots"), [(1, 24, 11), (1, 9, 11), (3, 9, 11), (50, 24, 11), (1, 600, 2)])
 @pytest.mark.parametrize("temporal", ["cs", "as"])
 def test_the_thread_count_changes_no_bit(batch, length, slots, temporal):
     case = Case(batch, length, slots, 5, 48, temporal=temporal, dropout_p=0.1, ages=("age_keys",))
