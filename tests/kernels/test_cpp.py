@@ -18,7 +18,7 @@ from tests.kernels import test_ragged_op as ragged
 from tests.kernels import test_slot_attention_layer as layers
 from tests.kernels import test_slot_op as slots
 from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
-from tests.kernels.test_memory import gradients
+from tests.kernels.test_memory import gradients, run
 from tests.kernels.test_op_parity import cases
 
 # A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
@@ -103,7 +103,9 @@ def _assert_agree_on_any_threads(call, tolerance):
         assert_agree(result, results[0], tolerance)
 
 
-@pytest.mark.parametrize(("batch", "length", "slots"), [(1, 24, 11), (1, 9, 11), (3, 9, 11), (50, 24, 11), (1, 600, 2)])
+@pytest.mark.parametrize(
+    ("batch", "length", "slots"), [(1, 24, 11), (1, 9, 11), (3, 24, 11), (3, 9, 11), (50, 24, 11), (1, 600, 2)]
+)
 @pytest.mark.parametrize("temporal", ["cs", "as"])
 def test_the_thread_count_changes_no_bit(batch, length, slots, temporal):
     case = Case(batch, length, slots, 5, 48, temporal=temporal, dropout_p=0.1, ages=("age_keys",))
@@ -114,15 +116,7 @@ def test_the_thread_count_changes_no_bit(batch, length, slots, temporal):
 @pytest.mark.parametrize("slots", [3, 23])
 def test_threads_share_one_samples_training_step(slots):
     block, clip = STATM(qkv_dim=256, capacity=12), torch.randn(1, 14, slots, 128, requires_grad=True)
-
-    def train():
-        memory, outputs = None, []
-        for frame in clip.unbind(1):
-            out, memory = block(frame, memory)
-            outputs.append(out)
-        return gradients(torch.stack(outputs), block, clip)
-
-    _assert_agree_on_any_threads(train, 1e-5)
+    _assert_agree_on_any_threads(lambda: gradients(run(block, clip)[0], block, clip), 1e-5)
 
 
 def _train_and_roll_out(seed):
