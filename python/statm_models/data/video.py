@@ -112,7 +112,7 @@ def _file_frames(path: Path, converter: "VideoReformatter") -> Iterator[tuple[Fr
         # FFmpeg gets an open file and no protocol, so neither a name nor a playlist can send it anywhere else.
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+            av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container,
         ):
             for frame, aspect, promised in _decode(container):
                 # A stream may change its size on the way, and its pixels need not be square.
