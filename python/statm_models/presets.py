@@ -9,8 +9,7 @@ from statm_models.aloe.config import AloeConfig, AloeSettings
 from statm_models.dynamics.config import DynamicsConfig, DynamicsSettings
 from statm_models.extractor.config import ExtractorConfig, ExtractorSettings
 from statm_models.families import family_of
-from statm_models.savi.config import SAViConfig
-from statm_models.savi.settings import SAViSettings
+from statm_models.savi.presets import PRESETS as SAVI_PRESETS
 from statm_models.steve.config import STEVEConfig, STEVESettings
 from statm_models.stket.config import STKETConfig, STKETSettings
 
@@ -20,23 +19,6 @@ class Preset(NamedTuple):
     settings: Any
 
 
-_MEDIUM = SAViConfig(size=128, encoder_layers=((64, 5, 2), *[(64, 5, 1)] * 3), decoder_strides=(2, 2, 2, 2))
-_LARGE = SAViConfig(size=128, backbone="resnet", decoder_strides=(2, 2, 2, 2))
-_PP = replace(_LARGE, transformer_layers=4, corrector_qkv_dim=256, qkv_dim=256, mlp_dim=1024, targets=("depth", "flow"))
-_TINY = SAViConfig(
-    dim=64,
-    standardize=True,
-    box_mlp_dim=128,
-    encoder_layers=((32, 4, 4), (32, 3, 1)),
-    iterations=2,
-    corrector_qkv_dim=64,
-    qkv_dim=64,
-    mlp_dim=128,
-    capacity=6,
-    decoder="pixel",
-    decoder_dim=32,
-    targets=("rgb",),
-)
 _STKET_PAPER = STKETConfig(
     matching="iou",
     sta_input="concat",
@@ -46,17 +28,9 @@ _STKET_PAPER = STKETConfig(
     learn_knowledge=False,
     transitions="all",
 )
-_SIZES = {"small": SAViConfig(), "medium": _MEDIUM, "large": _LARGE, "pp": _PP}
 
 PRESETS = {
-    **{
-        f"{prefix}_{size}": Preset(replace(config, fusion=fusion), SAViSettings(crop=size == "pp"))
-        for prefix, fusion in (("savi", "none"), ("statm_savi", "t+s"))
-        for size, config in _SIZES.items()
-    },
-    "statm_savi_tiny": Preset(
-        _TINY, SAViSettings(steps=1800, batch_size=8, learning_rate=3e-3, max_grad_norm=0.1, warmup_steps=40)
-    ),
+    **{name: Preset(config, settings) for name, (config, settings) in SAVI_PRESETS.items()},
     "steve": Preset(STEVEConfig(), STEVESettings()),
     "statm_steve": Preset(STEVEConfig(temporal="cs", residual="input"), STEVESettings(batch_size=12, frames=6)),
     "savi_clevrer": Preset(ExtractorConfig(), ExtractorSettings()),
