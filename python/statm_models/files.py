@@ -1,9 +1,10 @@
 """Writing files so that a crash or a full disk leaves what was there before, and naming those that cannot be read."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -66,6 +67,15 @@ def json_of(path: Path, verdict: str = "{}") -> Iterator[Any]:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it exceeds the limit of {MAX_JSON_BYTES:,} bytes")
         yield json.loads(path.read_bytes())
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    """A SHA-256 digest of the files' bytes, in the order given. Their names and times play no part."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def existing(path: str | os.PathLike[str]) -> Path:

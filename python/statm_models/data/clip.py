@@ -74,6 +74,7 @@ class Videos(ABC):
 
     description: str
     fingerprint: str  # changes if the videos or their order do
+    content: str = ""  # a digest of the data's bytes, whatever its paths and times; empty if there is none
     provides: frozenset[str]  # the optional fields of `Clip`
     frames: int  # of a video, for evaluation
     max_objects = 0  # the boxes of a frame
