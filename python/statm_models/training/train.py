@@ -20,8 +20,9 @@ from statm_models.records import validated
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder
 from statm_models.training.task import Task
+from statm_models.weights.build import expect_fit
 from statm_models.weights.checkpoint import Progress, read_checkpoint
-from statm_models.weights.load import expect_fit, load
+from statm_models.weights.load import load
 
 
 @dataclass(frozen=True)

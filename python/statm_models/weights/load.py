@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from statm_models.families import FAMILIES, Family
 from statm_models.files import existing, naming
 from statm_models.presets import expect_known
-from statm_models.records import validated
 from statm_models.weights import stket_layout, torch_file
-from statm_models.weights.arrays import expect_names, load_weights
-from statm_models.weights.budget import Budget
+from statm_models.weights.arrays import load_weights
+from statm_models.weights.build import build_trained, build_unfilled, expect_fit
 from statm_models.weights.checkpoint import read_checkpoint
 from statm_models.weights.flax_file import implied_config, read_flax
 
@@ -38,7 +37,9 @@ def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
         raise ValueError(f"{file}: is a Git LFS pointer and not the checkpoint; run git lfs pull")
     if start[8:9] == b"{" or file.suffix == ".safetensors":
         checkpoint = read_checkpoint(file)
-        return _built(file, FAMILIES[checkpoint.header.family], checkpoint.header.config, overrides, checkpoint.weights)
+        return build_trained(
+            file, FAMILIES[checkpoint.header.family], checkpoint.header.config, overrides, checkpoint.weights
+        )
     if torch_file.is_torch_file(start):
         kind, weights = torch_file.read_torch(file)
         if kind == torch_file.DETECTOR:
@@ -94,7 +95,7 @@ def by_number(files: Iterable[Path]) -> list[Path]:
 def _published(file: Path, family: Family, implied: Callable, arrays: Mapping, overrides: Mapping[str, Any]) -> Any:
     with naming(file):
         expect_known("this model", overrides, family.config)
-        model = _unfilled(file, family, asdict(implied(arrays)) | dict(overrides))
+        model = build_unfilled(file, family, asdict(implied(arrays)) | dict(overrides))
         load_weights(model, arrays)
     return model.eval()
 
@@ -105,27 +106,3 @@ def _from_flax(file: Path, overrides: Mapping[str, Any]) -> nn.Module:
         message = "does not record its corrector's iterations, and SAVi++ was trained with 1 or 2; using 1"
         warnings.warn(f"{file}: {message}. Set iterations to choose", stacklevel=3)
     return model
-
-
-def _built(
-    file: Path, family: Family, config: Mapping[str, Any], overrides: Mapping[str, Any], weights: Mapping[str, Tensor]
-) -> nn.Module:
-    with naming(file):
-        expect_known("this model", [*config, *overrides], family.config)
-        model = _unfilled(file, family, {**config, **overrides})
-        expect_fit(model, weights)
-    model.load_state_dict(weights)
-    return model.eval()
-
-
-def _unfilled(file: Path, family: Family, config: Mapping[str, Any]) -> nn.Module:
-    with torch.random.fork_rng([]), Budget(file.stat().st_size):
-        return family.model(validated(family.config, config))
-
-
-def expect_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    expected = model.state_dict()
-    expect_names(model, expected.keys() - weights.keys(), weights.keys() - expected.keys())
-    for name, x in weights.items():
-        if x.shape != expected[name].shape:
-            raise ValueError(f"{name} must have shape {list(expected[name].shape)}, got {list(x.shape)}")

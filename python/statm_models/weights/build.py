@@ -1,0 +1,39 @@
+"""Builds the model that a file describes, and checks that the file's weights fit it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from statm_models.families import Family
+from statm_models.files import naming
+from statm_models.presets import expect_known
+from statm_models.records import validated
+from statm_models.weights.arrays import expect_names
+from statm_models.weights.budget import Budget
+
+
+def build_trained(
+    file: Path, family: Family, config: Mapping[str, Any], overrides: Mapping[str, Any], weights: Mapping[str, Tensor]
+) -> nn.Module:
+    with naming(file):
+        expect_known("this model", [*config, *overrides], family.config)
+        model = build_unfilled(file, family, {**config, **overrides})
+        expect_fit(model, weights)
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def build_unfilled(file: Path, family: Family, config: Mapping[str, Any]) -> nn.Module:
+    with torch.random.fork_rng([]), Budget(file.stat().st_size):
+        return family.model(validated(family.config, config))
+
+
+def expect_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    expected = model.state_dict()
+    expect_names(model, expected.keys() - weights.keys(), weights.keys() - expected.keys())
+    for name, x in weights.items():
+        if x.shape != expected[name].shape:
+            raise ValueError(f"{name} must have shape {list(expected[name].shape)}, got {list(x.shape)}")
