@@ -2,11 +2,12 @@ PYTHON ?= python3
 OUT ?= results
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
-SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+NEWEST := .venv-newest/bin
+SOURCES := pyproject.toml requirements.txt setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized
 
-.PHONY: demo test lint test-oldest test-install test-sanitized bench gpu-check
+.PHONY: demo test lint test-oldest test-newest test-install test-sanitized bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/statm demo
@@ -20,9 +21,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The oldest torch and Triton that are supported. Its Triton interpreter does not run with current NumPy.
+# Every dependency at its lower bound. Triton's interpreter is slow, so only `make test` runs it.
 test-oldest: .venv/installed .venv-oldest/installed
-	$(OLDEST)/pytest $(PARALLEL) -m "not triton" tests/kernels
+	$(OLDEST)/pytest $(PARALLEL) -m "not triton" tests/kernels tests/models
+
+# The newest release of everything, beyond the caps too. It warns of trouble ahead, so CI does not run it.
+test-newest: .venv/installed
+	$(PYTHON) -m venv --clear .venv-newest
+	grep -o '^[a-z][^=]*' requirements.txt | grep -vx triton | xargs $(NEWEST)/pip install
+	$(NEWEST)/pip list
+	$(NEWEST)/pytest $(PARALLEL)
 
 test-install: .venv/installed .venv-oldest/installed
 	$(BIN)/pytest -m install tests/test_install.py
@@ -46,10 +54,13 @@ gpu-check:
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --requirement requirements.txt
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --no-build-isolation --editable ".[dev]"
 	touch $@
 
-.venv-oldest/installed:
+.venv-oldest/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/pip install torch==2.11.0 triton==3.6.0 numpy hypothesis pytest pytest-xdist
+	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)[^;"]*\(;[^"]*\)\{0,1\}",$$/\1==\2\3/p' pyproject.toml > .venv-oldest/requirements.txt
+	grep -E '^(hypothesis|pytest)' requirements.txt >> .venv-oldest/requirements.txt
+	$(OLDEST)/pip install --requirement .venv-oldest/requirements.txt
 	touch $@
