@@ -39,3 +39,21 @@ def test_miou_without_hints_takes_the_best_matching():
     true, predicted = torch.tensor([[0, 0, 1, 1, 2, 2, 3, 3]]), torch.tensor([[0, 1, 1, 1, 0, 0, 2, 2]])
     assert miou(true, predicted).item() == pytest.approx((2 / 3 + 2 / 3 + 1) / 3)
     assert miou(true, predicted * 0).item() == pytest.approx(1 / 12)
+
+
+@pytest.mark.parametrize("score", [ari, fg_ari, miou])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int64"])
+def test_numpy_arrays_score_as_tensors_do(score, dtype):
+    true, predicted = torch.randint(4, (2, 2, 3, 5, 5))
+    counted = torch.rand(true.shape) < 0.8
+    arrays = true.numpy().astype(dtype), predicted.numpy().astype(dtype), counted.numpy()
+    expected = score(true, predicted, counted)
+    assert torch.equal(score(*(array[..., ::-1] for array in arrays)), expected)
+    assert torch.equal(score(arrays[0], predicted, arrays[2]), expected)
+    with pytest.raises(TypeError, match="true must be a tensor or a NumPy array, got list"):
+        score(true.tolist(), predicted)
+
+
+def test_hints_may_be_a_numpy_array():
+    labels = torch.tensor([[0, 1, 2, 2]])
+    assert miou(labels, labels.clamp(max=1), hinted=torch.tensor([[True, False]]).numpy()).tolist() == [1 / 3]

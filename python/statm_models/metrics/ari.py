@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.metrics.overlaps import overlaps
+from statm_models.metrics.overlaps import Array, overlaps
 
 
-def ari(true: Tensor, predicted: Tensor, counted: Tensor | None = None) -> Tensor:
+def ari(true: Array, predicted: Array, counted: Array | None = None) -> Tensor:
     """One float64 score per video, [B], with all its frames pooled, so a swap of identities costs.
 
     Args:
-        true, predicted: integer labels [B, ...]. Their numbering does not matter.
+        true, predicted: integer labels [B, ...], as tensors or NumPy arrays. Their numbering does not matter.
         counted: bool, of the same shape; False leaves a pixel out.
 
     The score is 1 where the index is undefined, as for no pixels or for a single cluster on both sides.
@@ -19,7 +19,7 @@ def ari(true: Tensor, predicted: Tensor, counted: Tensor | None = None) -> Tenso
     return torch.tensor([rand_index(table) for table in overlaps(true, predicted, counted)], dtype=torch.float64)
 
 
-def fg_ari(true: Tensor, predicted: Tensor, counted: Tensor | None = None) -> Tensor:
+def fg_ari(true: Array, predicted: Array, counted: Array | None = None) -> Tensor:
     """`ari` over the pixels whose true label is not 0, the background."""
     return torch.tensor([rand_index(table[1:]) for table in overlaps(true, predicted, counted)], dtype=torch.float64)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.checks import expect_mask
-from statm_models.metrics.overlaps import overlaps
+from statm_models.metrics.overlaps import Array, as_tensor, overlaps
 
 
-def miou(true: Tensor, predicted: Tensor, counted: Tensor | None = None, *, hinted: Tensor | None = None) -> Tensor:
+def miou(true: Array, predicted: Array, counted: Array | None = None, *, hinted: Array | None = None) -> Tensor:
     """One float64 score per video, [B]: the mean over its visible objects, each with its frames pooled.
 
     Args:
@@ -20,10 +20,13 @@ def miou(true: Tensor, predicted: Tensor, counted: Tensor | None = None, *, hint
 
     The score is NaN for a video with no object to score.
     """
-    if hinted is not None:
-        expect_mask("hinted", hinted, "BK", hinted.new_empty(len(true), hinted.shape[-1]))
-    tables = enumerate(overlaps(true, predicted, counted))
-    scores = [mean_iou(table, None if hinted is None else hinted[video].cpu().numpy()) for video, table in tables]
+    tables = overlaps(true, predicted, counted)
+    if hinted is None:
+        scores = [mean_iou(table, None) for table in tables]
+    else:
+        shown = as_tensor("hinted", hinted).cpu()
+        expect_mask("hinted", shown, "BK", shown.new_empty(len(tables), shown.shape[-1]))
+        scores = [mean_iou(table, row.numpy()) for table, row in zip(tables, shown, strict=True)]
     return torch.tensor(scores, dtype=torch.float64)
 
 

@@ -4,16 +4,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Array = Tensor | np.ndarray
 _DENSE_LABELS = 256
 
 
-def overlaps(true: Tensor, predicted: Tensor, counted: Tensor | None = None) -> list[np.ndarray]:
+def as_tensor(name: str, array: Array, device: torch.device | None = None) -> Tensor:
+    """A NumPy array may be read-only, reversed or of a type such as uint16, so it is copied into one that torch has."""
+    if isinstance(array, np.ndarray):
+        array = torch.from_numpy(np.array(array, np.int64 if array.dtype.kind in "iu" else None, order="C"))
+    if not isinstance(array, Tensor):
+        raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(array).__name__}")
+    return array.to(device)
+
+
+def overlaps(true: Array, predicted: Array, counted: Array | None = None) -> list[np.ndarray]:
     """For each video, the pixels with true label i and predicted label j, with all frames pooled.
 
     Args:
         true, predicted: integer labels [B, ...]. Labels outside 0 to 255 are renumbered, 0 staying first.
         counted: bool, of the same shape; False leaves a pixel out.
     """
+    predicted = as_tensor("predicted", predicted)
+    true = as_tensor("true", true, predicted.device)
+    counted = None if counted is None else as_tensor("counted", counted, predicted.device)
     for name, labels in (("true", true), ("predicted", predicted)):
         if labels.is_floating_point():
             raise TypeError(f"{name} must hold integer labels, got {labels.dtype}; take the argmax of soft masks")
