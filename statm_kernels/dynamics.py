@@ -12,6 +12,7 @@ from statm_kernels.ops.checks import expect_positive, expect_shape
 from statm_kernels.ops.cpp_eager import runs_on_cpp
 from statm_kernels.ops.fused_op import any_needs_grad
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import then_relu
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.stock import is_stock
 
@@ -32,7 +33,7 @@ class _Layer(nn.Module):
             nn.LayerNorm(dim),
             TimeSpaceAttention(dim, heads, capacity=capacity, dropout=dropout),
         )
-        self.mlp_norm, self.up, self.down = nn.LayerNorm(dim), Linear(dim, mlp_dim, relu=True), Linear(mlp_dim, dim)
+        self.mlp_norm, self.up, self.down = nn.LayerNorm(dim), Linear(dim, mlp_dim), Linear(mlp_dim, dim)
         self.dropout = nn.Dropout(dropout)
         # As `nn.TransformerEncoderLayer` starts.
         nn.init.uniform_(self.attention.in_proj.weight, -((1.5 / dim) ** 0.5), (1.5 / dim) ** 0.5)
@@ -42,7 +43,8 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, frame: Tensor, memory: RingMemory | None, codes: Tensor | None) -> tuple[Tensor, Any]:
         attended, memory = self.attention(self.norm(x), memory, entry=self.norm(frame), age_codes=codes)
         x = x + self.dropout(attended)
-        return x + self.dropout(self.down(self.dropout(self.up(self.mlp_norm(x))))), memory
+        hidden = self.dropout(then_relu(self.up, self.mlp_norm(x)))
+        return x + self.dropout(self.down(hidden)), memory
 
 
 class STATMDynamics(nn.Module):

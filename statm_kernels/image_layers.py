@@ -8,22 +8,28 @@ from statm_kernels.ops.convolution import conv
 
 
 class Conv(nn.Module):
-    """A convolution with "SAME" padding, and then a ReLU if asked for."""
+    """A convolution with "SAME" padding."""
 
-    def __init__(
-        self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True, relu: bool = False
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__()
-        self.stride, self.relu = stride, relu
+        self.stride = stride
         self.weight = nn.Parameter(lecun_normal_(torch.empty(outputs, inputs, kernel, kernel), inputs * kernel**2))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv(x, self.weight, self.bias, self.stride, self.relu)
+        return self.convolve(x, self.weight, self.bias)
+
+    def forward_relu(self, x: Tensor) -> Tensor:
+        """For `then_relu`."""
+        return self.convolve(x, self.weight, self.bias, relu=True)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+        """This layer's convolution of [B, C, H, W], with any weights."""
+        return conv(x, weight, bias, self.stride, relu)
 
     def extra_repr(self) -> str:
         outputs, inputs, kernel, _ = self.weight.shape
-        return f"{inputs}, {outputs}, kernel={kernel}, stride={self.stride}, relu={self.relu}"
+        return f"{inputs}, {outputs}, kernel={kernel}, stride={self.stride}"
 
 
 def position_grid(side: int, device: torch.device | None = None) -> Tensor:

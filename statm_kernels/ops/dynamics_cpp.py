@@ -18,8 +18,10 @@ from statm_kernels.ops.time_space.cpp_backend import Kernels
 Call = Callable[[], None]
 
 
-def _linear(x: Tensor, layer: Any, out: Tensor, rows: slice = slice(None), adds: bool = False) -> Call:
-    tensors, relu = (x, layer.weight[rows], layer.bias[rows], out), getattr(layer, "relu", False)
+def _linear(
+    x: Tensor, layer: Any, out: Tensor, rows: slice = slice(None), adds: bool = False, relu: bool = False
+) -> Call:
+    tensors = x, layer.weight[rows], layer.bias[rows], out
     return partial(_cpu.matmul, tensors, False, True, adds, relu, torch.get_num_threads())
 
 
@@ -50,7 +52,7 @@ class _Layer:
             _linear(time, attention.time_out, x, adds=True),
             _linear(space, attention.space_out, x, adds=True),
             norm(x, layer.mlp_norm),
-            _linear(normed, layer.up, hidden),
+            _linear(normed, layer.up, hidden, relu=True),
             _linear(hidden, layer.down, x, adds=True),
         ]
 

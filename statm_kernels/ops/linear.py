@@ -31,15 +31,12 @@ def through(layer: Any, x: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, bias: bool = True, relu: bool = False) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.relu = relu
-
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, self.relu)
+        return linear(x, self.weight, self.bias)
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + ", relu=True" * self.relu
+    def forward_relu(self, x: Tensor) -> Tensor:
+        """For `then_relu`."""
+        return linear(x, self.weight, self.bias, relu=True)
 
 
 class _Linear(torch.autograd.Function):

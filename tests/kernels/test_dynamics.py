@@ -30,7 +30,7 @@ def by_the_formula(model, clip, steps):
             *_, keys, values = layer.attention.in_proj(layer.norm(past) + codes).chunk(6, -1)
             time = attend(q_time[:, :, None], keys, values)[:, :, 0]
             x = x + layer.attention.space_out(attend(q, k, v)) + layer.attention.time_out(time)
-            x = x + layer.down(layer.up(layer.mlp_norm(x)))
+            x = x + layer.down(layer.up(layer.mlp_norm(x)).relu())
         history.append(model.out(x))
     return torch.stack(history[-steps:], 1)
 

@@ -10,25 +10,25 @@ from torch import Tensor, nn
 from statm_kernels.image_layers import Conv, PositionEmbedding
 from statm_kernels.initializers import dense, layer_norm, lecun_linear_, lecun_normal_
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.resnet import ResNet
 
 
-class CNN(nn.Sequential):
+class CNN(ReLUSequential):
     """Convolutions of (channels, kernel, stride), each followed by a ReLU."""
 
     def __init__(self, inputs: int, layers: Sequence[Sequence[int]]) -> None:
-        super().__init__()
+        super().__init__(relu_after=range(len(layers)))
         self.channels, self.stride = inputs, math.prod(stride for *_, stride in layers)
         for outputs, kernel, stride in layers:
-            self.append(Conv(self.channels, outputs, kernel, stride, relu=True))
+            self.append(Conv(self.channels, outputs, kernel, stride))
             self.channels = outputs
 
 
 def normed_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        layer_norm(inputs), *map(lecun_linear_, (Linear(inputs, hidden, relu=True), Linear(hidden, outputs)))
-    )
+    up, down = Linear(inputs, hidden), Linear(hidden, outputs)
+    return ReLUSequential(layer_norm(inputs), lecun_linear_(up), lecun_linear_(down), relu_after=[1])
 
 
 class Encoder(nn.Module):

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from statm_kernels.image_layers import Conv
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential, then_relu
 from statm_models.steve.config import PATCH
 
 _WIDTH = 64
@@ -19,11 +20,13 @@ def gumbel_like(x: Tensor) -> Tensor:
 class _Doubling(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv = Conv(_WIDTH, _WIDTH, 3, relu=True)
-        self.mlp = nn.Sequential(*(Linear(_WIDTH, width, relu=True) for width in (_WIDTH, _WIDTH, 4 * _WIDTH)))
+        self.conv = Conv(_WIDTH, _WIDTH, 3)
+        self.mlp = ReLUSequential(
+            *(Linear(_WIDTH, width) for width in (_WIDTH, _WIDTH, 4 * _WIDTH)), relu_after=range(3)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.mlp(self.conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        x = self.mlp(then_relu(self.conv, x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
         return functional.pixel_shuffle(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
 
 
@@ -31,8 +34,11 @@ class DVAE(nn.Module):
     def __init__(self, vocabulary: int, hard: bool) -> None:
         super().__init__()
         self.hard, self.patches = hard, nn.Conv2d(3, _WIDTH, PATCH, PATCH)
-        self.encoder = nn.Sequential(*(Linear(_WIDTH, _WIDTH, relu=True) for _ in range(6)), Linear(_WIDTH, vocabulary))
-        self.decoder = nn.Sequential(Linear(vocabulary, _WIDTH, relu=True), _Doubling(), _Doubling(), Linear(_WIDTH, 3))
+        hidden = [Linear(_WIDTH, _WIDTH) for _ in range(6)]
+        self.encoder = ReLUSequential(*hidden, Linear(_WIDTH, vocabulary), relu_after=range(len(hidden)))
+        self.decoder = ReLUSequential(
+            Linear(vocabulary, _WIDTH), _Doubling(), _Doubling(), Linear(_WIDTH, 3), relu_after=[0]
+        )
 
     def logits(self, frames: Tensor) -> Tensor:
         """[F, 3, size, size] to [F, rows, columns, V]."""

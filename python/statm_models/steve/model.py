@@ -10,6 +10,7 @@ from torch.nn import functional
 from statm_kernels.image_layers import Conv
 from statm_kernels.ops.chunked_sum import chunked_sum
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential
 from statm_models.steve.config import PATCH, STEVEConfig
 from statm_models.steve.dvae import DVAE
 from statm_models.steve.predictor import Predictor
@@ -108,7 +109,10 @@ def _summed(module: nn.Module, per_frame: Callable, rows: Tensor, sizes: list[in
 def _initialize(model: STEVE) -> None:
     """Kaiming before a ReLU, and otherwise Xavier, scaled down with depth where a branch joins the residual."""
     corrector: Any = model.corrector
-    before_relu = {model.encoder.convs[0], model.dvae.patches, corrector.mlp[1]}
+    before_relu = {corrector.mlp[1], *(layer for layer in model.dvae.modules() if isinstance(layer, nn.Conv2d | Conv))}
+    for layers in model.modules():
+        if isinstance(layers, ReLUSequential):
+            before_relu |= {layers.get_submodule(name) for name in layers.relu_after}
     gains: dict[nn.Module, float] = {}
     for blocks, branches in ((model.predictor.blocks, 2), (model.decoder.blocks, 3)):
         ends = (layer for block in blocks for name, layer in block.named_modules() if name.endswith(("out", "mlp.2")))
@@ -117,7 +121,7 @@ def _initialize(model: STEVE) -> None:
     for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv)):
         if layer is corrector.gru.from_state:
             nn.init.orthogonal_(layer.weight)
-        elif layer in before_relu or getattr(layer, "relu", False):
+        elif layer in before_relu:
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
         else:
             for square in layer.weight.split(layer.weight.shape[1]) if layer in packed else [layer.weight]:

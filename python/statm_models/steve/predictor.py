@@ -6,11 +6,12 @@ from torch import Tensor, nn
 
 from statm_kernels import RingMemory, TimeSpaceAttention
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential
 from statm_models.steve.config import STEVEConfig
 
 
 def feed_forward(dim: int) -> nn.Sequential:
-    return nn.Sequential(nn.LayerNorm(dim), Linear(dim, 4 * dim, relu=True), Linear(4 * dim, dim))
+    return ReLUSequential(nn.LayerNorm(dim), Linear(dim, 4 * dim), Linear(4 * dim, dim), relu_after=[1])
 
 
 class _Block(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from statm_kernels import SlotAttention
 from statm_kernels.image_layers import Conv, PositionEmbedding
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential
 
 
 class PlainEncoder(nn.Module):
@@ -16,16 +17,14 @@ class PlainEncoder(nn.Module):
     def __init__(self, size: int, stride: int, hidden: int, channels: int, dim: int, style: str, signed: bool) -> None:
         super().__init__()
         self.side, self.signed = -(-size // stride), signed
-        later = Conv(hidden, hidden, 5, relu=True), Conv(hidden, hidden, 5, relu=True), Conv(hidden, channels, 5)
-        self.convs: Any = nn.ModuleList([nn.Conv2d(3, hidden, 5, stride, 2), *later])
+        later = Conv(hidden, hidden, 5), Conv(hidden, hidden, 5), Conv(hidden, channels, 5)
+        self.convs = ReLUSequential(nn.Conv2d(3, hidden, 5, stride, 2), *later, relu_after=range(3))
         self.position = PositionEmbedding(self.side, channels, style=style)
-        self.mlp = nn.Sequential(nn.LayerNorm(channels), Linear(channels, dim, relu=True), Linear(dim, dim))
+        self.mlp = ReLUSequential(nn.LayerNorm(channels), Linear(channels, dim), Linear(dim, dim), relu_after=[1])
 
     def forward(self, video: Tensor) -> Tensor:
         x = video.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        x = self.convs[0](2 * x - 1 if self.signed else x).relu_()
-        for conv in self.convs[1:]:
-            x = conv(x)
+        x = self.convs(2 * x - 1 if self.signed else x)
         return self.mlp(self.position(x.permute(0, 2, 3, 1))).view(*video.shape[:2], self.side**2, -1)
 
 
