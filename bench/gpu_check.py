@@ -1,4 +1,4 @@
-"""The GPU tests, then a short form of each benchmark. With no GPU the tests skip and the benchmarks run at toy size."""
+"""The GPU tests, then a short form of each benchmark."""
 
 import argparse
 import json
@@ -31,16 +31,23 @@ def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> boo
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="results go to a new folder in this one")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="no tests, and the benchmarks at toy size on any device"
+    )
+    options = parser.parse_args()
+    if not options.rehearse and not torch.cuda.is_available():
+        parser.exit(1, f"nothing was checked: torch {torch.__version__} finds no CUDA GPU\n")
     deadline = time.time() + TOTAL_SECONDS
-    out = parser.parse_args().out.resolve() / time.strftime("check-%Y%m%d-%H%M%S")
+    out = options.out.resolve() / time.strftime("check-%Y%m%d-%H%M%S")
     out.mkdir(parents=True)
-    on_gpu = torch.cuda.is_available()
 
-    workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"] if on_gpu else []
-    passed = {"tests": run_stage("tests", ["pytest", "-q", "-m", "gpu", "--tb=short", *workers], TEST_SECONDS, out)}
-    table3 = ["bench.table3", *([] if on_gpu else ["--videos", "1", "--frames", "1"])]
+    passed = {}
+    if not options.rehearse:
+        workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+        passed["tests"] = run_stage("tests", ["pytest", "-q", "-m", "gpu", "--tb=short", *workers], TEST_SECONDS, out)
+    table3 = ["bench.table3", *(["--videos", "1", "--frames", "1"] if options.rehearse else [])]
     passed["table3"] = run_stage("table3", table3, TABLE3_SECONDS, out)
-    size = ["--size", "short"] if on_gpu else ["--size", "toy", "--no-compile"]
+    size = ["--size", "toy", "--no-compile"] if options.rehearse else ["--size", "short"]
     for index, name in enumerate(SUITES):
         seconds = (deadline - time.time()) / (len(SUITES) - index)
         arguments = ["bench", name, *size, "--out", str(out), "--seconds", str(0.9 * seconds)]

@@ -41,11 +41,19 @@ def test_layer_rivals_compute_what_the_layers_do(suite, case, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU this is the real, long check")
+def test_gpu_check_fails_without_a_gpu(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "bench.gpu_check", "--out", tmp_path]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "finds no CUDA GPU" in result.stderr
+
+
 def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
-    subprocess.run([sys.executable, "-m", "bench.gpu_check", "--out", tmp_path], cwd=pytestconfig.rootpath, check=True)
+    command = [sys.executable, "-m", "bench.gpu_check", "--rehearse", "--out", tmp_path]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
     (out,) = tmp_path.iterdir()
     summary = json.loads((out / "summary.json").read_text())
-    assert summary["passed"] == dict.fromkeys(["tests", "table3", *SUITES], True)
+    assert summary["passed"] == dict.fromkeys(["table3", *SUITES], True)
     assert summary["machine"]["torch"] == torch.__version__
     assert all((out / f"{name}.{kind}").stat().st_size for name in SUITES for kind in ("jsonl", "md", "png"))
 
