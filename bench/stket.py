@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from statm_kernels.diagnostics.machine import default_device, environment
 from statm_kernels.diagnostics.timing import Call, time_interleaved
@@ -35,14 +35,20 @@ def example_video(config: STKETConfig, objects: tuple[int, ...] = (3,) * 3 + (2,
 
 
 class _Products(TorchDispatchMode):
-    """Notes the (rows, inner, columns) of every matrix product, a convolution being one."""
+    """Notes the (rows, inner, columns) of every matrix product, a convolution being one, and adds up FLOPs.
+
+    torch's `FlopCounterMode` hooks every module, so it would count the path that a hooked model takes.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.shapes: list[tuple[int, int, int]] = []
+        self.flops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: tuple = (), keywords: dict | None = None) -> Any:
         out, name = op(*arguments, **keywords or {}), op.overloadpacket.__name__
+        if formula := flop_registry.get(op.overloadpacket):
+            self.flops += formula(*arguments, **keywords or {}, out_val=out)
         if name in ("mm", "addmm", "bmm"):
             self.shapes += [(*arguments[-2].shape[-2:], out.shape[-1])] * (len(out) if name == "bmm" else 1)
         elif name == "convolution":
@@ -63,15 +69,16 @@ def bare_products(call: Call, device: torch.device) -> dict[str, Call]:
 
 
 def gigaflop(call: Call) -> float:
-    with FlopCounterMode(display=False) as counter:
+    with _Products() as counter:
         call()
-    return round(counter.get_total_flops() / 1e9, 1)
+    return round(counter.flops / 1e9, 1)
 
 
 def model_figures(device: torch.device) -> dict[str, Any]:
     model = create("stket").to(device).eval()
     video, targets = (x.to(device) for x in example_video(model.config))
-    infer = torch.no_grad()(lambda: model([video]))
+    folded = model.folded()
+    infer = torch.no_grad()(lambda: folded([video]))
     infer()
     timings = time_interleaved({"ours": infer} | bare_products(infer, device), device)
     seconds = {name: timing.seconds for name, timing in timings.items()}

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from statm_models import Detections, create, load_weights
 from statm_models.metrics.recall import CONSTRAINTS, Graph, Recall
@@ -120,19 +119,13 @@ def check_protocol(model, protocol):
     assert_outputs_match(model, model([video]), case, "video0/")
 
 
-def check_arithmetic(model):
+def check_arithmetic(model, folded):
     """On the costliest video of 30 frames and 63 pairs: nearly every chain is full."""
-    from bench.stket import example_video
+    from bench.stket import example_video, gigaflop
 
     video, targets = example_video(model.config)
-    with torch.no_grad():
-        model([video])
-        with FlopCounterMode(display=False) as inference:
-            model([video])
-    with FlopCounterMode(display=False) as training:
-        sum(model.losses([video], [targets]).values()).backward()
-    assert 25e9 < inference.get_total_flops() <= 30e9
-    assert 100e9 < training.get_total_flops() <= 130e9
+    assert 25 < gigaflop(lambda: folded([video])) <= 30
+    assert 100 < gigaflop(lambda: sum(model.losses([video], [targets]).values()).backward()) <= 130
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -142,10 +135,13 @@ def test_the_released_model(device):
     # The release also counts three heads that nothing uses.
     assert sum(p.numel() for p in model.parameters()) + 26 * 1937 == 219_278_059
     check_inference(model, case)
+    folded = model.folded()
+    check_inference(folded, case)
+    check_arithmetic(model, folded)
+    del folded
     for prefix in ("video0/", "video1/"):
         check_gradients(model, case, prefix)
     check_training(model, case, detections(case, "video0/"), case.tensor("video0/targets"))
-    check_arithmetic(model)
     pytest.importorskip("torchvision")
     for protocol in ("sgcls", "sgdet"):
         check_protocol(model, protocol)

@@ -71,10 +71,9 @@ def test_packed_videos_give_what_they_give_alone(preset, changes):
     torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
     out = model.eval()(videos)
     assert out.counts == list(map(sum, VIDEOS))
-    with torch.no_grad():
-        torch.testing.assert_close(
-            torch.cat([model([video]).scores for video in videos]), out.scores, rtol=1e-4, atol=1e-5
-        )
+    for each in (model, model.folded()):
+        alone = torch.cat([each([video]).scores for video in videos])
+        torch.testing.assert_close(alone, out.scores, rtol=1e-4, atol=1e-5)
 
 
 def test_the_backends_agree(backend, device):
@@ -116,35 +115,6 @@ def test_the_papers_chains_follow_overlap_within_a_window_of_frames():
     assert members == [[0, 3], [1, 2], [1, 2], [0, 3], [3, 4], [5], [4, 6]]
     assert positions == [[0, 1]] * 4 + [[0, 2], [2], [1, 2]]
     assert chains.members[chains.wanted].tolist() == list(range(7))
-
-
-def fused_step(model):
-    for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    torch.optim.AdamW(model.parameters(), 0.01, fused=True).step()
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        fused_step,
-        lambda model: model.tkel.layers[1].value.first_weight.data[3, 5].add_(2),
-        lambda model: model.sta.codes.detach().numpy().fill(0),
-        lambda model: setattr(model.skel.layers[0].value.weight, "data", torch.eye(32)),
-        lambda model: model.load_state_dict(model_with_knowledge().state_dict()),
-        lambda model: model.share_memory().skel.layers[0].value.bias.data.add_(torch.randn(32)),
-    ],
-)
-def test_folded_weights_follow_every_write(write):
-    model = model_with_knowledge().eval()
-    video, _ = example_video(model.config)
-    infer = torch.no_grad()(lambda: model(video).scores)
-    before, folded = infer(), model.sta._folded
-    assert torch.equal(infer(), before)
-    assert model.sta._folded is folded is not None
-    write(model)
-    assert not torch.allclose(infer(), before, atol=1e-4)
-    torch.testing.assert_close(infer(), model(video).scores, rtol=1e-4, atol=1e-5)
 
 
 def test_no_host_read_and_no_loop_over_frames():

@@ -18,7 +18,7 @@ class ObjectClassifier(nn.Module):
         super().__init__()
         placed, hidden = config.classifier_dims
         self.embedding = nn.Parameter(torch.randn(config.object_classes - 1, config.embedding_dim))
-        self.box_norm, self.box = nn.BatchNorm1d(4, momentum=0.001), Linear(4, placed, relu=True)
+        self.box_norm, self.box = nn.BatchNorm1d(4, momentum=0.001), Linear(4, placed)
         self.dropout = nn.Dropout(config.dropout)
         self.hidden, self.norm = (
             Linear(config.feature_dim + config.embedding_dim + placed, hidden),
@@ -36,6 +36,7 @@ class ObjectClassifier(nn.Module):
             joined(videos, name, self.embedding) for name in ("features", "boxes", "detector_probs")
         )
         sides, counts = boxes[:, 2:] - boxes[:, :2] + 1, [len(video.boxes) for video in videos]
-        placed = self.box(batch_norm_by_video(self.box_norm, torch.cat([boxes[:, :2] + sides / 2, sides], 1), counts))
+        geometry = batch_norm_by_video(self.box_norm, torch.cat([boxes[:, :2] + sides / 2, sides], 1), counts)
+        placed = self.box(geometry).relu()
         hidden = self.hidden(torch.cat([features, probs @ self.embedding, self.dropout(placed)], dim=1))
         return self.out(batch_norm_by_video(self.norm, hidden, counts).relu())

@@ -110,6 +110,40 @@ class STKETConfig:
             if (names := getattr(self, name)) is not None and len(names) != count:
                 raise ValueError(f"{name} must have {count} names, got {len(names)}")
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        reasons = {}
+        temporal = self.tkel_layers > 0 and self.temporal_knowledge
+        if not temporal:
+            reasons |= dict.fromkeys(("transitions", "contact_threshold"), "the model has no temporal knowledge")
+        if not self.tkel_layers:
+            reasons |= dict.fromkeys(("temporal_knowledge", "sta_input"), "tkel_layers is 0")
+        if not self.sta_layers:
+            reasons |= dict.fromkeys(("window", "sta_input", "sta_span", "sta_feed_forward"), "sta_layers is 0")
+        if not (temporal or self.spatial_knowledge):
+            reasons |= dict.fromkeys(("knowledge_losses", "learn_knowledge"), "the model has no knowledge")
+        if not (temporal or self.sta_layers):
+            reasons |= dict.fromkeys(("matching", "match_iou"), "the model has neither STA nor temporal knowledge")
+        if self.matching != "iou":
+            reasons["match_iou"] = "objects are matched by label alone"
+        return reasons
+
+    def expect_weights_fit(self, trained: "STKETConfig") -> None:
+        """Raise if these settings would run a part that `trained` left untrained, or read its weights otherwise."""
+        # SGDet takes its classes from the detector, so it runs on the weights of any protocol.
+        if self.protocol == "sgcls" and trained.protocol == "predcls":
+            raise ValueError(
+                "sgcls needs the object classifier, which predcls does not train; use weights trained as sgcls or sgdet"
+            )
+        if self.spatial_knowledge and not trained.spatial_knowledge:
+            raise ValueError("spatial_knowledge was off in training, so its weights were never trained")
+        if self.tkel_layers and self.temporal_knowledge and not trained.temporal_knowledge:
+            raise ValueError("temporal_knowledge was off in training, so its weights were never trained")
+        if self.heads != trained.heads:
+            raise ValueError(f"the weights were trained with heads={trained.heads}, and mean nothing with {self.heads}")
+        if tuple(self.predicates) != tuple(trained.predicates):
+            raise ValueError(f"the weights were trained with predicates={trained.predicates}, not {self.predicates}")
+
     @property
     def dim(self) -> int:
         return 3 * self.part_dim + 2 * self.embedding_dim

@@ -3,14 +3,16 @@
 torchvision's own `FasterRCNN` differs from it in the stem, the strides, the anchors and all box arithmetic.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 from torchvision import ops
-from torchvision.models import resnet101
+from torchvision.models.resnet import Bottleneck, resnet101
 
+from statm_kernels.stock import is_stock
 from statm_models.stket.config import PERSON, UNION_SIDE
 
 CLASSES = 37
@@ -78,18 +80,18 @@ class Detector(nn.Module):
         self.RCNN_cls_score, self.RCNN_bbox_pred = nn.Linear(2048, CLASSES), nn.Linear(2048, 4 * CLASSES)
 
     def freeze(self) -> "Detector":
-        """Fold each norm into the convolution before it."""
+        """Fold each norm into the convolution before it, unless the user has changed either."""
         self.eval()
         for parent in list(self.modules()):
-            children = list(parent.named_children())
-            for (name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):  # noqa: RUF007
-                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, name, fuse_conv_bn_eval(conv, norm))
+            for conv_name, norm_name in _consecutive(parent):
+                conv, norm = getattr(parent, conv_name), getattr(parent, norm_name)
+                if is_stock(conv, nn.Conv2d) and is_stock(norm, nn.BatchNorm2d):
+                    setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                     setattr(parent, norm_name, nn.Identity())
         return self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def forward(self, frame: Tensor, short_side: int = 600) -> View:
-        image, scale = prepare(frame.to(self.RCNN_cls_score.weight.device), short_side)
+        image, scale = prepare(frame.to(next(self.parameters()).device), short_side)
         maps = self.RCNN_base(image.contiguous(memory_format=torch.channels_last))
         return View(maps.contiguous(), image.shape[2], image.shape[3], scale)
 
@@ -131,6 +133,13 @@ class Detector(nn.Module):
             kept.append(best[:1] if label == PERSON else best)
         source, labels = torch.cat(kept).T
         return Described(boxes[source, labels], features[source], logits[source, 1:].softmax(dim=1))
+
+
+def _consecutive(parent: nn.Module) -> list[tuple[str, str]]:
+    """Names of two children, of which the second alone takes the first one's output."""
+    if is_stock(parent, Bottleneck):
+        return [(f"conv{number}", f"bn{number}") for number in (1, 2, 3)]
+    return list(pairwise(parent._modules)) if is_stock(parent, nn.Sequential) else []
 
 
 def _decoded(boxes: Tensor, deltas: Tensor, view: View) -> Tensor:

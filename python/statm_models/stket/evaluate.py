@@ -8,6 +8,7 @@ from pathlib import Path
 from statm_models.evaluation import Scores, Session
 from statm_models.metrics.recall import CONSTRAINTS, KS, Recall
 from statm_models.progress import tracked
+from statm_models.stket.folding import folded_if_unmodified
 from statm_models.stket.model import STKET
 from statm_models.stket.protocols import predict
 from statm_models.stket.scene import Scene
@@ -53,6 +54,7 @@ def evaluate(
 
 
 def recall_over(model: STKET, scenes: Iterable[Scene], names: Sequence[str], at_once: int = _VIDEOS_AT_ONCE) -> Recall:
+    model = folded_if_unmodified(model)
     recall, remaining = Recall(model.config.predicates), iter(scenes)
     for start in range(0, len(names), at_once):
         batch = list(islice(remaining, at_once))

@@ -1,14 +1,14 @@
 """What is known of each object class: how often each predicate holds, and what follows each predicate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from statm_kernels.ops.linear import Linear, linear
+from statm_kernels.stock import is_stock
 from statm_models.stket.config import STKETConfig
 
 
@@ -64,20 +64,34 @@ class Knowledge(nn.Module):
             shape = config.object_classes, starts.stop - starts.start, predicates
             self.temporal = nn.Parameter(torch.zeros(shape), config.learn_knowledge)
         widths = pairwise((predicates, *config.knowledge_dims, config.dim))
-        self.maps: Any = nn.ModuleList(Linear(*pair) for pair in widths)
+        self.maps = nn.ModuleList(Linear(*pair) for pair in widths)
 
-    def after(self, labels: Tensor, held: Tensor) -> Tensor:
-        """What follows the predicates `held`, as a row of a table; the spatial table's if there are none."""
-        count = held.sum(dim=1, keepdim=True)
-        mean = (self.temporal.index_select(0, labels) * held[:, :, None]).sum(dim=1) / count.clamp(min=1)
-        return torch.where(count > 0, mean, self.spatial.index_select(0, labels))
+    def forward(self, labels: Tensor, held: Tensor | None = None) -> Tensor:
+        """Knowledge embeddings, [rows, dim].
 
-    def forward(self, table_rows: Tensor) -> Tensor:
-        """No activation lies between the maps, so the unit vectors go through them in place of all the rows."""
-        first, *rest = self.maps
-        with torch._C._DisableAutocast():
-            images = torch.cat([first.weight.T, first.bias[None]])
-            for each in rest:
-                images = linear(images, each.weight)
-                images = torch.cat([images[:-1], images[-1:] + each.bias])
-        return torch.addmm(images[-1], table_rows, images[:-1])
+        Args:
+            labels: [rows], object classes.
+            held: bool [rows, causes]. A row gets what follows these predicates, or the spatial table's if it has none.
+        """
+        x = self.spatial.index_select(0, labels)
+        if held is not None:
+            count = held.sum(dim=1, keepdim=True)
+            mean = (self.temporal.index_select(0, labels) * held[:, :, None]).sum(dim=1) / count.clamp(min=1)
+            x = torch.where(count > 0, mean, x)
+        plain = [layer for layer in self.maps if isinstance(layer, Linear) and is_stock(layer, Linear)]
+        if len(plain) == len(self.maps) and all(layer.bias is not None for layer in plain):
+            return _through_product(plain, x)
+        for layer in self.maps:
+            x = layer(x)
+        return x
+
+
+def _through_product(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
+    """No activation lies between the layers, so the unit vectors go through them in place of all the rows."""
+    first, *rest = layers
+    with torch._C._DisableAutocast():
+        images = torch.cat([first.weight.T, first.bias[None]])
+        for layer in rest:
+            images = linear(images, layer.weight)
+            images = torch.cat([images[:-1], images[-1:] + layer.bias])
+    return torch.addmm(images[-1], x, images[:-1])

@@ -1,7 +1,6 @@
 """STKET's losses on packed videos."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ GROUPS = ("attention", "spatial", "contact")
 
 
 def predicate_losses(
-    logits: Mapping[str, Tensor], targets: Sequence[Any], counts: list[int], config: STKETConfig
+    logits: Mapping[str, Tensor], targets: Sequence[Tensor | np.ndarray], counts: list[int], config: STKETConfig
 ) -> dict[str, Tensor]:
     """Three for each output, named such as "sta/contact"."""
     if len(targets) != len(counts):

@@ -1,7 +1,7 @@
 """The model: SKEL within frames, TKEL across neighbouring frames, and STA along each object's past."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from statm_models.stket import groups
 from statm_models.stket.classifier import ObjectClassifier
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.detections import Detections
+from statm_models.stket.folding import folded
 from statm_models.stket.groups import on_device
 from statm_models.stket.knowledge import Knowledge, likely_causes
 from statm_models.stket.layers import Stack
@@ -47,26 +48,27 @@ class STKET(nn.Module):
     def forward(self, videos: Sequence[Detections] | Detections) -> Relations:
         """Videos are packed with no padding, and each gives what it gives alone."""
         videos = [videos] if isinstance(videos, Detections) else videos
-        config, like, rows = self.config, self.pairs.union.weight, rows_of(videos, self.config)
+        config, like, rows = self.config, next(self.parameters()), rows_of(videos, self.config)
         device, previous = like.device, groups.neighbours(rows, config)
         labels = on_device(rows.label, device)
         hidden = {"pair": self.pairs(joined(videos, "features", like), joined(videos, "union_features", like), rows)}
 
         if config.spatial_knowledge:
-            hidden["skel_knowledge"] = self.skel_knowledge(self.skel_knowledge.spatial.index_select(0, labels))
+            hidden["skel_knowledge"] = self.skel_knowledge(labels)
         x = hidden["skel"] = self.skel(hidden["pair"], groups.frames(rows, device), hidden.get("skel_knowledge"))
         logits = {"skel": self.heads["skel"](x)}
         if config.tkel_layers:
             (windows, earlier), knowledge = groups.windows(rows, device), None
             if config.temporal_knowledge:
-                tables = self.tkel_knowledge
-                usual, next_ = (
-                    tables.spatial.index_select(0, labels),
-                    tables.after(labels, likely_causes(logits["skel"], config)),
+                assert windows.members is not None
+                held = likely_causes(logits["skel"], config)
+                # One call gives each token's knowledge, and then what each row's previous occurrence foresees for it.
+                before = on_device(np.where(previous < 0, np.arange(len(x)), previous), device)
+                embedded = self.tkel_knowledge(
+                    labels[torch.cat([windows.members, before])],
+                    torch.cat([held[windows.members] & earlier[:, None], held[before]]),
                 )
-                own = torch.where(earlier[:, None], next_[windows.members], usual[windows.members])
-                foreseen = next_[on_device(np.where(previous < 0, np.arange(len(x)), previous), device)]
-                knowledge, hidden["tkel_knowledge"] = tables(torch.cat([own, foreseen])).split([len(own), len(x)])
+                knowledge, hidden["tkel_knowledge"] = embedded.split([len(earlier), len(x)])
             hidden["tkel"] = self.tkel(x, windows, knowledge)
         if config.sta_layers:
             if config.tkel_layers:
@@ -75,13 +77,24 @@ class STKET(nn.Module):
 
         for name in [name for name in hidden if name not in ("pair", "skel")]:
             logits[name] = self.heads[name.removesuffix("_knowledge")](hidden[name])
-        return Relations(self.scores_from(logits[[*self.heads][-1]]), rows.counts, logits, hidden)
+        last = "sta" if config.sta_layers else "tkel" if config.tkel_layers else "skel"
+        return Relations(self.scores_from(logits[last]), rows.counts, logits, hidden)
+
+    def folded(self) -> Self:
+        """A faster copy for inference, in which each projection's two affine maps are multiplied into one.
+
+        It is frozen, in evaluation mode, and shares nothing with this model: fold again after changing a weight.
+
+        Raises:
+            ValueError: if a module has hooks or is pruned, or a projection is parametrized or replaced.
+        """
+        return folded(self)
 
     def scores_from(self, logits: Tensor) -> Tensor:
         logits, attention = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.config.predicates[0]
         return torch.cat([logits[:, :attention], logits[:, attention:].sigmoid()], dim=1)
 
-    def losses(self, videos: Sequence[Detections], targets: Sequence[Any]) -> dict[str, Tensor]:
+    def losses(self, videos: Sequence[Detections], targets: Sequence[Tensor | np.ndarray]) -> dict[str, Tensor]:
         """Each is a mean within every video and then over the videos. Training minimises their sum.
 
         Args:

@@ -45,10 +45,10 @@ class PairEncoder(nn.Module):
             self.person(features.index_select(0, pairs[:, 0])),
             self.object(features.index_select(0, pairs[:, 1])),
             self.visual((self.union(union_features) + layout).flatten(1)),
-            self.person_embedding.weight[PERSON].expand(len(pairs), -1),
+            self.person_embedding(pairs.new_full([1], PERSON)).expand(len(pairs), -1),
             self.object_embedding(on_device(rows.label, device)),
         ]
         return torch.cat(parts, dim=1)
 
     def _normed(self, layer: int, x: Tensor, rows: Rows) -> Tensor:
-        return batch_norm_by_video(self.mask_norms[layer], self.mask_convs[layer](x).relu_(), rows.counts)
+        return batch_norm_by_video(self.mask_norms[layer], self.mask_convs[layer](x).relu(), rows.counts)
