@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import nn
@@ -15,9 +15,11 @@ from torch import nn
 from statm_kernels.ops.checks import expect_choice, expect_positive
 from statm_models.devices import device_named, inference
 from statm_models.families import family_of
-from statm_models.files import expect_free
+from statm_models.files import expect_free, naming
 from statm_models.loading import default_workers
+from statm_models.records import validated
 from statm_models.weights.load import checkpoint_in, load
+from statm_models.weights.rebuild import unwrapped
 
 Source = str | os.PathLike[str] | nn.Module
 
@@ -79,6 +81,10 @@ def evaluate(
     known = list(inspect.signature(score).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(f"{unknown[0]} does not apply to this model, whose options are {', '.join(known)}")
+    types = get_type_hints(score)
+    for name, value in options.items():
+        with naming(name):
+            options[name] = validated(types.get(name, object), value)
     if "submission" in options and len(models) > 1:
         raise ValueError("a submission holds the answers of one checkpoint")
     if plot is not None:
@@ -112,8 +118,9 @@ def _model(source: Source, overrides: Mapping[str, Any]) -> Any:
         return load(source, **overrides)
     if overrides:
         raise ValueError("overrides apply to checkpoints; give them to create() or load() for a model")
-    family_of(getattr(source, "config", None))
-    return source
+    model = unwrapped(source)
+    family_of(getattr(model, "config", None))
+    return model
 
 
 def _name(source: Source) -> str | None:

@@ -19,12 +19,12 @@ from statm_models.data.clevrer import report_skipped
 from statm_models.data.clip import Videos
 from statm_models.data.sources import data_set, splits_of
 from statm_models.devices import device_named, inference, reseed
-from statm_models.digests import model_digest
+from statm_models.digests import model_digest, weights_digest
 from statm_models.dynamics.model import Dynamics
 from statm_models.loading import default_workers, read_ahead
 from statm_models.progress import tracked
 from statm_models.tracking.inputs import expect_provided, hint_fields, hints, model_inputs
-from statm_models.tracking.slot_store import PENDING, STORED, Header, SlotStore
+from statm_models.tracking.slot_store import STORED, Header, SlotStore, video_digests
 from statm_models.tracking.tracker import Tracker
 from statm_models.weights.load import load
 
@@ -46,7 +46,9 @@ def extract(
     workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write a folder of slots. The same call again finishes one that was interrupted. Returns a summary.
+    """Write a folder of slots. Returns a summary.
+
+    The same call again finishes one that was interrupted, and tries the videos that were unreadable once more.
 
     A tracker's checkpoint takes `data`. A dynamics model's takes `slots`, and adds 32 predicted frames to each video.
     """
@@ -75,13 +77,18 @@ def _track(model: Tracker, sets: Mapping[str, Videos], out: Path, batch_size: in
     shape = first.frames, first.max_objects + 1 if config.hinted else config.slots, config.dim
     numbers = {split: [videos.number(index) for index in range(len(videos))] for split, videos in sets.items()}
     header = Header(
-        model_digest(model), "; ".join(videos.description for videos in sets.values()), shape, shape[0], numbers
+        source=_source(model, out),
+        data="; ".join(videos.description for videos in sets.values()),
+        shape=shape,
+        observed=shape[0],
+        videos=numbers,
+        digests={split: video_digests(videos) for split, videos in sets.items()},
     )
     # Noise goes by the video's number, so that its slots do not depend on its batch.
     batch_size = 1 if config.first_slots in ("noise", "gaussian") else batch_size
     with SlotStore.writing(out, header, model) as store:
         for split, videos in sets.items():
-            rows = np.flatnonzero(store.state(split) == PENDING).tolist()
+            rows = np.flatnonzero(store.state(split) != STORED).tolist()
             read, count = partial(_batch, videos, config, rows, batch_size), math.ceil(len(rows) / batch_size)
             with closing(read_ahead(read, count, workers, device)) as batches:
                 for read_rows, batch, failures in tracked(batches, f"Extracting {split}", count):
@@ -97,6 +104,16 @@ def _track(model: Tracker, sets: Mapping[str, Videos], out: Path, batch_size: in
                         found |= zip(read_rows, tracks.slots, strict=True)
                     store.write(split, found)
     return store
+
+
+def _source(model: Tracker, out: Path) -> str:
+    """A model's digest changes when its config gains a field, so a folder begun by this very model keeps its own."""
+    if (out / "slots.json").exists():
+        header, first = SlotStore(out).header, load(out)
+        extended = header.observed != header.shape[0]
+        if not extended and first.config == model.config and weights_digest(first) == weights_digest(model):
+            return header.source
+    return model_digest(model)
 
 
 def _batch(videos: Videos, config: Any, rows: list[int], batch_size: int, number: int) -> tuple:
@@ -119,12 +136,18 @@ def _lengthen(
     extractor, old, device = load(source.folder), source.header, next(model.parameters()).device
     model.expect_slots_of(extractor, source.folder)
     rows = {split: source.rows(split) for split in splits or old.videos}
-    shape, numbers = (old.observed + EXTRA_FRAMES, *old.shape[1:]), {split: old.videos[split] for split in rows}
-    with SlotStore.writing(
-        out, replace(old, source=old.source + model_digest(model), shape=shape, videos=numbers), extractor
-    ) as store:
+    if old.shape[2] != model.config.slot_dim:
+        raise ValueError(f"{source.folder}: its slots are {old.shape[2]} wide, and the model's {model.config.slot_dim}")
+    header = replace(
+        old,
+        source=old.source + model_digest(model),
+        shape=(old.observed + EXTRA_FRAMES, *old.shape[1:]),
+        videos={split: old.videos[split] for split in rows},
+        digests={split: old.digests[split] for split in rows if split in old.digests},
+    )
+    with SlotStore.writing(out, header, extractor) as store:
         for split in rows:
-            pending, readable = np.flatnonzero(store.state(split) == PENDING), source.state(split) == STORED
+            pending, readable = np.flatnonzero(store.state(split) != STORED), source.state(split) == STORED
             store.write(split, dict.fromkeys(pending[~readable[pending]].tolist()))
             pending = pending[readable[pending]]
             starts = range(0, len(pending), batch_size)

@@ -1,7 +1,7 @@
 """Models by name, each with the settings that it is trained with."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -58,8 +58,31 @@ def expect_known(owner: str, names: Iterable[str], *records: Any) -> None:
             raise ValueError(f"{owner} has no setting {name!r}; {hint}it has {', '.join(known)}")
 
 
+def unused_in(record: object) -> dict[str, str]:
+    """The fields of a config or of settings that have no effect beside its other values, each with the reason."""
+    return record.unused() if hasattr(record, "unused") else {}
+
+
+def expect_effective(
+    unused: Mapping[str, str], given: Iterable[str], values: Mapping[str, object], before: Mapping[str, object]
+) -> None:
+    """Refuse a change that would change nothing, since an ablation over it would be a fake.
+
+    Args:
+        unused: by a setting's name, why it has no effect.
+        given: the names that the user set.
+        values: every setting, with the user's changes.
+        before: every setting, without them. To repeat one of these is no change.
+    """
+    for name in given:
+        if name in unused and values[name] != before[name]:
+            raise ValueError(f"{name}={values[name]!r} would have no effect: {unused[name]}")
+
+
 def create(preset: str, **overrides: Any) -> Any:
     """A freshly initialised model, in training mode. The overrides are fields of the preset's config."""
-    config = preset_named(preset).config
-    expect_known(preset, overrides, config)
-    return family_of(config).model(replace(config, **overrides))
+    usual = preset_named(preset).config
+    expect_known(preset, overrides, usual)
+    config = replace(usual, **overrides)
+    expect_effective(unused_in(config), overrides, vars(config), vars(usual))
+    return family_of(config).model(config)

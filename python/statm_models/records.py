@@ -13,4 +13,5 @@ def validated(kind: Any, values: Any) -> Any:
         if "error" in first.get("ctx", {}):  # raised by the dataclass itself
             raise ValueError(str(first["ctx"]["error"])) from None
         place = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{place}: {first['msg'].lower()}, got {first['input']!r:.100}") from None
+        cause = f"{first['msg'].lower()}, got {first['input']!r:.100}"
+        raise ValueError(f"{place}: {cause}" if place else cause) from None

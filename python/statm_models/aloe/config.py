@@ -42,6 +42,10 @@ class AloeConfig:
         expect_choice("layers", self.layers, range(1, 65))
         expect_probability("dropout", self.dropout)
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return {"stride": "the model reads a single frame"} if self.frames == 1 else {}
+
     @property
     def span(self) -> int:
         return (self.frames - 1) * self.stride + 1

@@ -1,6 +1,7 @@
 """CLEVRER's questions, each with the stored slots that it is asked about."""
 
 import os
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from statm_models.aloe.model import Sequences, sequences_of
 from statm_models.aloe.text import ANSWERS, TYPES
 from statm_models.data.clevrer import files_in
 from statm_models.digests import weights_digest
-from statm_models.files import existing, json_of
+from statm_models.files import content_digest, existing, json_of
 from statm_models.progress import log
 from statm_models.tracking.slot_store import SlotStore
 from statm_models.training.task import Examples
@@ -42,7 +43,13 @@ class Questions(Examples):
             raise ValueError(
                 f"{slots}: has {self._store.header.observed} frames a video, and the model reads across {config.span}"
             )
-        self._rows = self._store.rows(split)
+        if (shape := self._store.header.shape[1:]) != (config.slot_count, config.slot_dim):
+            raise ValueError(
+                f"{slots}: has {shape[0]} slots of width {shape[1]}, "
+                f"and the model reads {config.slot_count} of width {config.slot_dim}"
+            )
+        self._file, self._rows = file, self._store.rows(split)
+        self._store.expect_made_from(f"CLEVRER {split}")
         with json_of(file) as scenes:
             self.scenes = [int(scene["scene_index"]) for scene in scenes]
             every = [
@@ -57,6 +64,10 @@ class Questions(Examples):
         self.future = self._store.header.shape[0] - self._store.header.observed
         self.description = f"CLEVRER {split}, {len(self):,} questions"
         self.fingerprint = repr([self._store.header.source, [question[:2] for question in self.items]])
+
+    @cached_property
+    def content(self) -> str:  # type: ignore[override]
+        return content_digest([self._file]) + self._store.content(self._split)
 
     def __len__(self) -> int:
         return len(self.items)

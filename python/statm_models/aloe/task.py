@@ -17,6 +17,8 @@ from statm_models.weights.load import load
 
 
 class AloeTask(Task):
+    set_by_data = ("slot_count", "slot_dim", "extractor")
+
     def __init__(self, model: Aloe, settings: AloeSettings, data: str, cache: Path, device: torch.device) -> None:
         super().__init__(model, settings, data, cache, device)
         self.examples = questions = Questions(data, settings.slots, "train", model.config)

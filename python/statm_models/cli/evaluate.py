@@ -1,5 +1,6 @@
 """`statm eval`."""
 
+import inspect
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +41,10 @@ def evaluate(
     detector: Detector = None,
     cache: Annotated[Path | None, typer.Option(help="For STKET: keep detector features here.")] = None,
     overrides: Overrides = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Any option of the family's evaluation.", show_default=False),
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(help="Videos at once.", show_default=False)] = None,
     precision: Precision = "float32",
     device: Device = None,
@@ -50,8 +55,12 @@ def evaluate(
     changes = parse_overrides(overrides, capacity, protocol=protocol)
     options = given(split=split, frames=frames, skip_first=skip_first or None, detector=detector, cache=cache)
     options |= given(clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission)
+    options = parse_overrides(option, **options)
 
     from statm_models.evaluation import evaluate
+
+    for name in options.keys() & inspect.signature(evaluate).parameters.keys():
+        raise ValueError(f"{name} is not an option of a family's evaluation; see --help")
 
     how: dict[str, Any] = {"device": device, "precision": precision, "batch_size": batch_size, "workers": workers}
     result = evaluate(checkpoints, data, overrides=changes, plot=plot, **how, **options)

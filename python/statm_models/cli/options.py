@@ -28,13 +28,13 @@ def parse_overrides(pairs: list[str] | None, capacity: str | None = None, **name
         name, _, text = pair.partition("=")
         name = name.strip().replace("-", "_")
         if not (name and text):
-            raise ValueError(f"--set takes NAME=VALUE, got {pair!r}")
+            raise ValueError(f"expected NAME=VALUE, got {pair!r}")
         if name in found:
             raise ValueError(f"{name} is given twice")
         try:
             found[name] = None if text == "None" or (name, text) == ("capacity", "all") else yaml.safe_load(text)
         except (yaml.YAMLError, RecursionError):
-            raise ValueError(f"the value in --set {pair!r} cannot be read") from None
+            raise ValueError(f"the value in {pair!r} cannot be read") from None
     return found
 
 

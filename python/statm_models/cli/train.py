@@ -33,7 +33,9 @@ def train(
     detector: Detector = None,
     glove: Annotated[str | None, typer.Option(help="For STKET: such as glove.6B.200d.txt.", show_default=False)] = None,
     overrides: Overrides = None,
-    weights: Annotated[Path | None, typer.Option(help="A checkpoint to start from.", show_default=False)] = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="A checkpoint to start from, with its config.", show_default=False)
+    ] = None,
     accumulate: Annotated[int, typer.Option(help="Split each batch into this many parts, to save memory.")] = 1,
     checkpoint_every: Annotated[int, typer.Option(help="Steps between checkpoints and pictures.")] = 1000,
     cache: Annotated[Path | None, typer.Option(help="For decoded data.", show_default="OUT/cache")] = None,

@@ -1,10 +1,12 @@
 """CLEVRER's videos, annotations and masks. Files are found by name, as users name the folders as they like."""
 
+import hashlib
 import os
 import re
 import warnings
 from collections.abc import Collection
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads
 from statm_models.data.video import iter_frames, squeezed
-from statm_models.files import json_of
+from statm_models.files import content_digest, json_of
 
 SPLITS = {"train": range(10_000), "validation": range(10_000, 15_000), "test": range(15_000, 20_000)}
 FRAMES = 128
@@ -105,6 +107,7 @@ class Clevrer(Videos):
     skips_unreadable = True
 
     def __init__(self, root: Path, split: str, size: int, cache: Path | None = None) -> None:
+        _index.cache_clear()  # the root's time does not show what changed deeper down
         files = files_in(root)
         self.numbers = [number for number in SPLITS.get(split, ()) if ("video", number) in files]
         self._root, self._size, self._cached = root, size, {}
@@ -118,6 +121,17 @@ class Clevrer(Videos):
             )
         self.description, self.fingerprint = f"CLEVRER {split}, {len(self):,} videos", repr(self.numbers)
 
+    @cached_property
+    def digests(self) -> list[str]:
+        """Of each video's file."""
+        files = [part_of(self._root, "video", number) for number in self.numbers]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(_digest, files))
+
+    @cached_property
+    def content(self) -> str:  # type: ignore[override]
+        return hashlib.sha256("".join(self.digests).encode()).hexdigest()
+
     def __len__(self) -> int:
         return len(self.numbers)
 
@@ -129,6 +143,10 @@ class Clevrer(Videos):
 
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         number, count = self.numbers[index], min(frames, FRAMES - start)
+        # First, so that a download without masks fails before any video is decoded.
+        labels = (
+            true_ids(part_of(self._root, "proposal", number), start, count, self._size) if "labels" in wanted else None
+        )
         if number in self._cached:
             clip = cached_clip(self._cached[number], start, count)
         else:
@@ -139,9 +157,7 @@ class Clevrer(Videos):
             ]
             _expect_whole(file, len(some), count)
             clip = Clip(torch.cat(some), torch.ones(count, dtype=torch.bool))
-        if "labels" in wanted:
-            clip = clip._replace(labels=true_ids(part_of(self._root, "proposal", number), start, count, self._size))
-        return clip.padded(frames)
+        return clip._replace(labels=labels).padded(frames)
 
     def _cache(self, video: Path, cache: Path) -> Path | None:
         try:
@@ -151,6 +167,13 @@ class Clevrer(Videos):
             report_skipped(error)
             return None
         return file
+
+
+def _digest(video: Path) -> str:
+    try:
+        return content_digest([video])[:16]
+    except OSError:  # such as a broken link, which is reported when it is decoded
+        return ""
 
 
 def _expect_whole(video: Path, found: int, expected: int) -> None:

@@ -1,5 +1,6 @@
 """MOVi-A to E, read from the shards that TensorFlow Datasets publishes."""
 
+import hashlib
 import io
 import re
 from collections.abc import Collection
@@ -54,6 +55,9 @@ class MOVi(Videos):
             self.description += f" in {len(shards)} of its {int(first['total'])} shards"
             log.info("the download is partial: %s", self.description)
         self.fingerprint = repr([(record.path.name, record.length) for record in self.records])
+        # A record is checked against its checksum whenever it is read, so that stands for its content.
+        self.digests = [record.checksum.hex() for record in self.records]
+        self.content = hashlib.sha256("".join(self.digests).encode()).hexdigest()
 
     def __len__(self) -> int:
         return len(self.records)

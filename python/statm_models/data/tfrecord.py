@@ -22,12 +22,13 @@ class Record(NamedTuple):
     number: int
     offset: int  # of its payload
     length: int
+    checksum: bytes  # of its payload, as the file states it
 
     def read(self) -> bytes:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            payload, checksum = file.read(self.length), file.read(_CHECKSUM.size)
-        if checksum != _CHECKSUM.pack(masked_crc(payload)):
+            payload = file.read(self.length)
+        if self.checksum != _CHECKSUM.pack(masked_crc(payload)):
             raise ValueError(f"{self.path}: record {self.number} fails its checksum; download the shard again")
         return payload
 
@@ -38,7 +39,7 @@ def masked_crc(data: bytes) -> int:
 
 
 def list_records(path: Path) -> list[Record]:
-    """Reads only the headers."""
+    """Reads only the headers and checksums."""
     records: list[Record] = []
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -50,8 +51,9 @@ def list_records(path: Path) -> list[Record]:
                 raise ValueError(f"{path}: is cut short in record {len(records)}; download it again, or delete it")
             if length > MAX_RECORD_BYTES:
                 raise ValueError(f"{path}: record {len(records)} exceeds the limit of {MAX_RECORD_BYTES:,} bytes")
-            records.append(Record(path, len(records), file.tell(), length))
-            file.seek(length + _CHECKSUM.size, os.SEEK_CUR)
+            offset = file.tell()
+            file.seek(length, os.SEEK_CUR)
+            records.append(Record(path, len(records), offset, length, file.read(_CHECKSUM.size)))
     return records
 
 

@@ -1,6 +1,8 @@
 """The clips that dynamics are trained and scored on: a burn-in, and then the steps to predict."""
 
+import hashlib
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +20,21 @@ from statm_models.weights.load import load
 _DISC_CLIPS = {"train": (50_000, 0), "validation": (2000, 1), "test": (2000, 2)}  # with their seeds
 
 
-def valid_starts(entering: Sequence[int], frames: int, length: int, burn_in: int, stride: int) -> list[int]:
-    """Clips in which no object comes into view too late to be predicted, by SlotFormer's rule."""
+def valid_starts(
+    entering: Sequence[int], frames: int, length: int, burn_in: int, stride: int, as_released: bool = False
+) -> list[int]:
+    """The first frames of the clips in which no object comes into view too late to be predicted.
+
+    By SlotFormer's rule, an object must show in the burn-in's last three steps.
+
+    Args:
+        entering: the frames at which an object comes into view.
+        length: the steps of a clip, with the `burn_in`; each is `stride` frames.
+        as_released: the first release's rule, for the runs that it started. The two agree at the default sizes.
+    """
     span = stride * (length - 1)
-    return [start for start in range(frames - span) if not any(start + burn_in < e <= start + span for e in entering)]
+    latest = burn_in if as_released else (burn_in - 3) * stride
+    return [start for start in range(frames - span) if not any(start + latest < e <= start + span for e in entering)]
 
 
 class StoredClips(Examples):
@@ -36,6 +49,7 @@ class StoredClips(Examples):
         horizon: int,
         wanted: Collection[str],
         cache: Path | None,
+        as_released: bool = False,
     ) -> None:
         if slots is None:
             raise ValueError(f"dynamics need slots, the folder that statm extract wrote; only {COLLISIONS} has its own")
@@ -46,6 +60,7 @@ class StoredClips(Examples):
             data_set(data, split, config.size or 64, cache if wanted else None),
             self._store.rows(split),
         )
+        self._store.expect_videos(split, self._videos)
         self._size, clips = config.size or 64, []
         for index in range(len(self._videos)):
             if (number := self._videos.number(index)) in rows:
@@ -54,7 +69,9 @@ class StoredClips(Examples):
                 except ValueError as error:
                     report_skipped(error)
                     continue
-                starts = valid_starts(entering, self._store.header.observed, self._length, self._burn_in, self._stride)
+                starts = valid_starts(
+                    entering, self._store.header.observed, self._length, self._burn_in, self._stride, as_released
+                )
                 # Scores take one clip of each video.
                 clips += [
                     (index, rows[number], start) for start in (starts if split == "train" and cache else starts[:1])
@@ -66,6 +83,11 @@ class StoredClips(Examples):
         self.clips = np.array(clips)
         self.description = f"{self._videos.description}, {len(clips):,} clips"
         self.fingerprint = self._store.header.source + self._videos.fingerprint
+
+    @cached_property
+    def content(self) -> str:  # type: ignore[override]
+        frames = self._videos.content if self._wanted else ""
+        return hashlib.sha256((self._store.content(self._split) + frames).encode() + self.clips.tobytes()).hexdigest()
 
     def __len__(self) -> int:
         return len(self.clips)

@@ -41,6 +41,12 @@ class DynamicsConfig:
         if self.dim % self.heads:
             raise ValueError(f"heads ({self.heads}) must divide dim ({self.dim})")
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return (
+            dict.fromkeys(("decoder_dim", "decoder_strides"), "the model has no decoder") if self.size is None else {}
+        )
+
 
 @dataclass(frozen=True)
 class DynamicsSettings(CosineSettings):

@@ -35,6 +35,10 @@ def evaluate(
     discs, decodes, burn_in = session.data == COLLISIONS, model.decoder is not None, model.config.capacity
     horizon = (DISC_HORIZON if discs else CLEVRER_HORIZON) if horizon is None else horizon
     expect_positive(horizon=horizon)
+    if discs and slots is not None:
+        raise ValueError(f"slots would have no effect: {COLLISIONS} has its own")
+    if discs and (decodes or model.config.extractor is not None):
+        raise ValueError(f"{COLLISIONS} has no frames and no extractor, and this model is for an extractor's slots")
     if lpips and not decodes:
         raise ValueError("lpips compares frames, and this model has no decoder")
     wanted, folder = {"video", "labels"} if decodes else set(), None if slots is None else os.fspath(slots)

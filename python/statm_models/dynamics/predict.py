@@ -46,13 +46,15 @@ def predict(
     target, path = device_named(device), Path(out or f"{existing(video).resolve().stem}-predicted.mp4")
     model, eyes = load_kind(checkpoint, Dynamics).to(target), load_kind(extractor, Extractor).to(target)
     model.expect_slots_of(eyes, extractor)
+    if model.decoder is None:
+        raise ValueError(f"{checkpoint}: has no decoder, so it cannot predict frames")
+    expect_free(path)
     burn_in, stride, size = model.config.capacity, model.config.stride, eyes.config.size
     seen, frames = start + stride * (burn_in - 1) + 1, []
     for frame in islice(iter_frames(video), seen + stride * horizon):
         frames.append(squeezed(frame.pixels[None] / 255, size, size, antialias=False))
     if len(frames) < seen:
         raise ValueError(f"{video}: has {len(frames)} frames, and the burn-in from frame {start} needs {seen}")
-    expect_free(path)
     clip = torch.cat(frames).to(target)
     with inference(target, precision):
         given = eyes.track(clip[None, :seen]).slots[:, start::stride]

@@ -18,8 +18,12 @@ from statm_models.tracking.slot_store import SlotStore
 from statm_models.training.task import Task
 from statm_models.weights.load import load
 
+_OF_DECODER = ("size", "decoder_dim", "decoder_strides")
+
 
 class DynamicsTask(Task):
+    set_by_data = ("slot_dim", "extractor", *_OF_DECODER)
+
     def __init__(
         self, model: Dynamics, settings: DynamicsSettings, data: str, cache: Path, device: torch.device
     ) -> None:
@@ -28,7 +32,22 @@ class DynamicsTask(Task):
         if data == COLLISIONS:
             self.examples = DiscClips(model, "train", settings.horizon)
         else:
-            self.examples = StoredClips(model, data, settings.slots, "train", settings.horizon, wanted, cache)
+            self.examples = StoredClips(
+                model, data, settings.slots, "train", settings.horizon, wanted, cache, self.as_released
+            )
+        if not self.as_released:
+            self._fit_to_slots(data)
+
+    def _fit_to_slots(self, data: str) -> None:
+        """The slots decide their width and their decoder, though the decoder may be left out."""
+        config = self.model.config
+        decided = self.defaults_for(config, self.settings, data)
+        for name in ("slot_dim",) if config.size is None else ("slot_dim", *_OF_DECODER):
+            if getattr(config, name) != decided[name]:
+                raise ValueError(f"{name} must be {decided[name]} for these slots, got {getattr(config, name)}")
+        # Also over starting weights, whose decoder may be that of another extractor.
+        if self.model.decoder is not None:
+            self.model.decoder.load_state_dict(load(self.settings.slots).decoder.state_dict())
 
     @classmethod
     def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
@@ -39,12 +58,15 @@ class DynamicsTask(Task):
             return {}
         extractor = load(SlotStore(settings.slots).folder)
         found = {"slot_dim": extractor.config.dim, "size": None, "extractor": weights_digest(extractor)}
-        shared = ("size", "decoder_dim", "decoder_strides") if isinstance(extractor, Extractor) else ()
+        shared = _OF_DECODER if isinstance(extractor, Extractor) else ()
         return found | {name: getattr(extractor.config, name) for name in shared}
 
-    def initialize(self) -> None:
-        if self.model.decoder is not None:
-            self.model.decoder.load_state_dict(load(self.settings.slots).decoder.state_dict())
+    @classmethod
+    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+        reasons = {"image_weight": "the model has no decoder"} if config.size is None else {}
+        if data == COLLISIONS:
+            reasons |= dict.fromkeys(("slots", "stride"), f"{COLLISIONS} has its own slots, one for each step")
+        return reasons
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model.losses(batch["slots"], batch.get("video"))

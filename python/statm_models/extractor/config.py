@@ -38,6 +38,12 @@ class ExtractorConfig:
         if not self.prior_variance > 0:
             raise ValueError(f"prior_variance must be positive, got {self.prior_variance}")
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        if self.predictor == "statm":
+            return {}
+        return dict.fromkeys(("heads", "capacity"), "the predictor is an MLP, with no attention and no memory")
+
 
 @dataclass(frozen=True)
 class ExtractorSettings(CosineSettings):

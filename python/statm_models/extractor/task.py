@@ -18,14 +18,17 @@ class ExtractorTask(Task):
         self, model: Extractor, settings: ExtractorSettings, data: str, cache: Path, device: torch.device
     ) -> None:
         super().__init__(model, settings, data, cache, device)
-        self.examples = Windows(
-            training_videos(data, model.config.size, settings.frames, cache), model.config, settings.frames
-        )
+        videos = training_videos(data, model.config.size, settings.frames, cache, as_released=self.as_released)
+        self.examples = Windows(videos, model.config, settings.frames)
 
     @classmethod
     def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
         kind_of(data)
         return {}
+
+    @classmethod
+    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+        return {} if settings.kl_weight else {"prior_variance": "kl_weight is 0"}
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model.losses(batch["video"], batch["counted"])

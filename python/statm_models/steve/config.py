@@ -52,6 +52,10 @@ class STEVEConfig:
         if self.size % PATCH or self.model_dim % self.decoder_heads:
             raise ValueError(f"size must be a multiple of {PATCH}, and model_dim one of decoder_heads")
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return {} if self.temporal else {"capacity": "temporal is None, so the predictor has no memory"}
+
 
 @dataclass(frozen=True)
 class STEVESettings(Settings):
@@ -85,3 +89,6 @@ class STEVESettings(Settings):
             expect_probability(name, getattr(self, name))
         if not 0 < self.train_share <= 1 - self.validation_share + 1e-9:
             raise ValueError("train_share must be above 0, and with validation_share at most 1")
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({} if self.validation_share else {"validation_clips": "validation_share is 0"})

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from statm_models.data.sources import kind_of, training_videos
+from statm_models.devices import reseed
 from statm_models.steve.config import STEVESettings
 from statm_models.steve.model import STEVE
 from statm_models.tracking.windows import Windows, pictures_of
@@ -27,7 +28,7 @@ class STEVETask(Task):
 
     def __init__(self, model: STEVE, settings: STEVESettings, data: str, cache: Path, device: torch.device) -> None:
         super().__init__(model, settings, data, cache, device)
-        videos = training_videos(data, model.config.size, settings.frames, cache)
+        videos = training_videos(data, model.config.size, settings.frames, cache, as_released=self.as_released)
         trained = max(int(settings.train_share * len(videos)), 1)
         held = range(len(videos))[trained : trained + math.ceil(settings.validation_share * len(videos))]
         starts = videos.starts(settings.frames)
@@ -69,13 +70,17 @@ class STEVETask(Task):
         return pictures_of(self.model, batch)
 
     def validate(self, device: torch.device, step: int) -> float:
-        """Minus the loss."""
+        """Minus the loss. The ranks take the batches in turn."""
+        shared = distributed.is_available() and distributed.is_initialized()
+        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
         order, total = Order(self._held_out, 0, 1), torch.zeros((), device=device)
-        for start in range(0, len(self._held_out), self.settings.batch_size):
-            clips = [
-                order.batch(index) for index in range(len(self._held_out))[start : start + self.settings.batch_size]
-            ]
+        indices, batch_size = range(len(self._held_out)), self.settings.batch_size
+        for start in indices[::batch_size][rank::ranks]:
+            reseed(start, device)  # so that a batch's noise does not depend on the rank that takes it
+            clips = [order.batch(index) for index in indices[start : start + batch_size]]
             video, counted = (torch.cat([clip[name] for clip in clips]).to(device) for name in ("video", "counted"))
             losses = self.model.losses(video, temperature(step, self.settings.cooling_steps), counted)
             total += len(clips) * (losses["mse"] + losses["cross_entropy"])
+        if shared:
+            distributed.all_reduce(total)
         return -total.item() / len(self._held_out)

@@ -1,23 +1,28 @@
 """A data set's slots on disk.
 
-slots.json          the format's version, where the slots come from, and each split's video numbers
+slots.json          the format's version, where the slots come from, and each split's video numbers and digests
 model.safetensors   the extractor
 SPLIT.npy           float32 [videos, frames, N, D]
 SPLIT.state.npy     uint8 [videos]: 0 still to do, 1 stored, 2 unreadable
 """
 
 import json
+import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.files import NPY_ERRORS, atomic, existing, json_of, locked, naming
+from statm_models.data.clevrer import Clevrer
+from statm_models.data.clip import Videos
+from statm_models.data.movi import MOVi
+from statm_models.files import NPY_ERRORS, atomic, content_digest, existing, expect_free, json_of, locked, naming
 from statm_models.records import validated
 from statm_models.weights.checkpoint import save
 from statm_models.weights.load import RESULT_NAME
@@ -34,10 +39,19 @@ class Header:
     observed: int  # the frames that were seen; any others are predicted
     videos: dict[str, list[int]]
     format_version: int = FORMAT_VERSION
+    # Of each video's content, as `videos` lists them. The first release recorded none.
+    digests: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 < self.observed <= self.shape[0] or min(self.shape) < 1:
             raise ValueError(f"{self.observed} observed frames do not fit the shape {list(self.shape)}")
+        if any(len(digests) != len(self.videos.get(split, ())) for split, digests in self.digests.items()):
+            raise ValueError("its digests and its videos differ in number")
+
+
+def video_digests(videos: Videos) -> list[str]:
+    """Built-in scenes have no files, and their name says all."""
+    return videos.digests if isinstance(videos, Clevrer | MOVi) else [""] * len(videos)
 
 
 class SlotStore:
@@ -55,21 +69,66 @@ class SlotStore:
     def writing(cls, folder: Path, header: Header, extractor: torch.nn.Module) -> Iterator["SlotStore"]:
         """A new store, or the same one half done."""
         if not (folder / "slots.json").exists():
+            if folder.is_dir() and any(folder.iterdir()):
+                raise FileExistsError(f"{folder}: is not empty, and holds no slots; choose another output")
+            expect_free(folder)
             with atomic(folder) as partial:
-                if folder.exists() and any(folder.iterdir()):
-                    raise FileExistsError(f"{folder}: is not empty, and holds no slots; choose another output")
-                partial.mkdir(parents=True)
+                partial.mkdir()
+                _expect_room(partial, header, folder)
                 save(extractor, partial / RESULT_NAME)
                 for split, numbers in header.videos.items():
                     np.lib.format.open_memmap(partial / f"{split}.npy", "w+", np.float32, (len(numbers), *header.shape))
                     np.save(partial / f"{split}.state.npy", np.full(len(numbers), PENDING, np.uint8))
                 (partial / "slots.json").write_text(json.dumps(asdict(header)))
-        store = cls(folder)
-        for name, value in asdict(header).items():
-            if getattr(store.header, name) != value:
-                raise FileExistsError(f"{folder}: holds other slots, whose {name} differs; choose another output")
         with locked(folder, "extracting"):
+            store = cls(folder)
+            store._adopt(header)
             yield store
+
+    def _adopt(self, header: Header) -> None:
+        """Raise unless `header` is this store's. A video with no slots yet may have changed, as by a repair."""
+        for name, value in vars(header).items():
+            if name != "digests" and getattr(self.header, name) != value:
+                raise FileExistsError(f"{self.folder}: holds other slots, whose {name} differs; choose another output")
+        for split, digests in header.digests.items():
+            if (
+                number := self._first_changed(split, dict(zip(header.videos[split], digests, strict=True)))
+            ) is not None:
+                raise FileExistsError(
+                    f"{self.folder}: holds other slots, since {split} video {number} has changed; choose another output"
+                )
+        if self.header.digests and self.header.digests != header.digests:
+            self.header = replace(self.header, digests=header.digests)
+            with atomic(self.folder / "slots.json") as partial:
+                partial.write_text(json.dumps(asdict(self.header)))
+
+    def expect_made_from(self, name: str) -> None:
+        """Raise unless some of the slots are of the data set and split so named, such as "CLEVRER train"."""
+        if f"{name}," not in self.header.data:
+            raise ValueError(f"{self.folder}: holds the slots of {self.header.data}, and not of {name}")
+
+    def expect_videos(self, split: str, videos: Videos) -> None:
+        """Raise unless these are the videos that the split's slots were extracted from."""
+        self.expect_made_from(videos.description.partition(",")[0])
+        if split in self.header.digests:
+            digests = {videos.number(index): digest for index, digest in enumerate(video_digests(videos))}
+            if (number := self._first_changed(split, digests)) is not None:
+                raise ValueError(
+                    f"{self.folder}: its slots of {split} video {number} are of another video than the data's"
+                )
+
+    def _first_changed(self, split: str, digests: dict[int, str]) -> int | None:
+        """The number of a stored video whose digest is not the one that `digests` has under that number."""
+        if split in self.header.digests:
+            rows = zip(self.header.videos[split], self.header.digests[split], self.state(split), strict=True)
+            for number, digest, state in rows:
+                if state == STORED and digests.get(number, digest) != digest:
+                    return number
+        return None
+
+    def content(self, split: str) -> str:
+        """A digest of the split's slots."""
+        return content_digest([self.folder / f"{split}.npy", self.folder / f"{split}.state.npy"])
 
     def state(self, split: str) -> np.ndarray:
         if split not in self.header.videos:
@@ -112,3 +171,10 @@ class SlotStore:
             if (array.shape, array.dtype, array.flags.c_contiguous) != (shape, dtype, True):
                 raise ValueError(f"it is not {dtype} of shape {list(shape)}")
         return array
+
+
+def _expect_room(partial: Path, header: Header, folder: Path) -> None:
+    """The arrays start as holes, so a small disk would otherwise show only part of the way through."""
+    needed = 4 * math.prod(header.shape) * sum(map(len, header.videos.values()))
+    if needed > (free := shutil.disk_usage(partial).free):
+        raise OSError(f"{folder}: the slots take {needed / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free")

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,7 +45,9 @@ class Loop(LightningModule):
     ) -> None:
         super().__init__()
         self.model, self.task, self.order, self.plan, self.folder = task.model, task, order, plan, folder
-        self.progress, self.loss, self.stop_signal = progress, float("nan"), 0
+        self.progress = self._saved = progress
+        self.loss: float | None = None
+        self.stop_signal = 0
         self._moments, self._received, self._stack = moments, 0, ExitStack()
         self._parts: list[dict[str, Tensor]] = []
         self._curves: dict[str, float] = {}
@@ -80,18 +82,25 @@ class Loop(LightningModule):
         # After Lightning has set its own handler, which would exit without saving. It restores the original ones.
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, lambda received, _: setattr(self, "_received", received))
-        count = (self.task.steps - self.progress.step) * self.order.accumulate
-        batches = read_ahead(self.order.batch, count, self.plan.workers, self.plan.device)
-        return _Sized(self._stack.enter_context(closing(batches)), count)
-
-    def on_train_start(self) -> None:
         if self.order.rank == 0:
             # Points past the checkpoint are of steps that are about to be taken again.
             self._writer = self._stack.enter_context(
                 SummaryWriter(self.folder.curves, purge_step=self.progress.step + 1)
             )
             self._show = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
+        # Here, since Lightning calls no later hook if no step is left.
+        if self.progress.awaits_validation:
+            self._validate()
         self._logged = self.progress.step, time.perf_counter()
+        count = (self.task.steps - self.progress.step) * self.order.accumulate
+        return _Sized(self._stack.enter_context(closing(self._batches(count))), count)
+
+    def _batches(self, count: int) -> Generator[Any, None, None]:
+        try:
+            yield from read_ahead(self.order.batch, count, self.plan.workers, self.plan.device)
+        except (ValueError, OSError):
+            self._save()  # an unreadable example says nothing against the steps before it
+            raise
 
     def training_step(self, batch: Any, part: int) -> Tensor:
         reseed(self.order.model_seed(part), self.device)
@@ -108,7 +117,7 @@ class Loop(LightningModule):
         shared = torch.cat([losses, norm[None], norm.new_full([1], bool(self._received))])
         *means, size, stops = self.trainer.strategy.reduce(shared, reduce_op="mean").tolist()
         self.loss, self.stop_signal = means[0], self._received or signal.SIGTERM if stops else 0
-        if not abs(self.loss + size) < float("inf"):
+        if not abs(means[0] + size) < float("inf"):
             raise FloatingPointError(self._diverged(size))
         if self.task.settings.max_grad_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.task.settings.max_grad_norm, norm, foreach=True)
@@ -122,24 +131,37 @@ class Loop(LightningModule):
         if (part + 1) % self.order.accumulate:
             return
         task, step = self.task, self.progress.step + 1
-        self.progress, last = replace(self.progress, step=step), step == task.steps
         validates = task.validates_at(step)
-        if validates:
-            with self._evaluating():
-                score = self.trainer.strategy.broadcast(task.validate(self.device, step))
-            self.progress = replace(self.progress, scores=[*self.progress.scores, score])
-            self._curves["validation"] = score
+        self.progress = replace(self.progress, step=step, awaits_validation=validates)
         self.trainer.should_stop = bool(self.stop_signal)
-        if self._writer is None:
+        milestone = validates or step == task.steps
+        saves = milestone or self.stop_signal or step % self.plan.checkpoint_every == 0
+        if self._writer is not None:
+            self._show(completed=step, description=f"Training, loss {self.loss:.4g}")
+            if milestone or step % max(task.steps // _POINTS_PER_CURVE, 1) == 0:
+                for name, value in self._curves.items():
+                    self._writer.add_scalar(name, value, step)
+        if not saves:
             return
-        self._show(completed=step, description=f"Training, loss {self.loss:.4g}")
-        if validates or last or step % max(task.steps // _POINTS_PER_CURVE, 1) == 0:
-            for name, value in self._curves.items():
-                self._writer.add_scalar(name, value, step)
-        if validates or last or self.stop_signal or step % self.plan.checkpoint_every == 0:
+        self._save()
+        if validates and not self.stop_signal:
+            self._validate()
+        if self._writer is not None:
+            self._report(batch, self._writer)
+
+    def _validate(self) -> None:
+        with self._evaluating():
+            score = self.trainer.strategy.broadcast(self.task.validate(self.device, self.progress.step))
+        self.progress = Progress(self.progress.step, [*self.progress.scores, score])
+        if self._writer is not None:
+            self._writer.add_scalar("validation", score, self.progress.step)
+        self._save()
+
+    def _save(self) -> None:
+        if self.order.rank == 0 and self.progress != self._saved:
             self.folder.save(self.model, self._optimizer, self.progress)
             self.folder.update_result(self.task, self.progress)
-            self._report(batch, self._writer)
+            self._saved = self.progress
 
     def _report(self, batch: Any, writer: SummaryWriter) -> None:
         step, now = self.progress.step, time.perf_counter()

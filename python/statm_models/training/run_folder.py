@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from statm_models.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, locked
 from statm_models.training.task import Task
-from statm_models.weights.checkpoint import Progress, save
+from statm_models.weights.checkpoint import Progress, write_checkpoint
 from statm_models.weights.load import RESULT_NAME, by_number
 
 FORMAT_VERSION = 1
@@ -24,19 +24,28 @@ class RunFolder:
         self.path, self.result, self.cache = path, path / RESULT_NAME, path / "cache"
         self.curves, self._record, self._lock = path / "tensorboard", path / "run.json", path / LOCK_NAME
 
-    def expect(self, identity: Mapping[str, Any]) -> None:
-        """Raise unless the folder is free, or holds a run that agrees with `identity`."""
+    def stored(self) -> dict[str, Any] | None:
+        """Its `run.json`, or None if the folder is free, as it is if a run ended before its first checkpoint."""
         entries = set(self.path.iterdir()) if self.path.exists() else set()
         if self._record not in entries:
             if any(entry.suffix != PARTIAL_SUFFIX for entry in entries - {self.cache, self._lock}):
                 raise FileExistsError(f"{self.path}: is not empty, and is not a run's folder; choose another output")
-            return
+            return None
         with json_of(self._record, "is damaged ({})") as content:
             stored = dict(content)
-        for name, value in json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity})).items():
-            if stored.get(name) != value:
+        self.expect({"format_version": FORMAT_VERSION}, stored)
+        return stored if self.checkpoints() or self.result.exists() else None
+
+    def expect(self, identity: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+        """Raise unless the folder is free, or its run agrees with `identity`. `stored` stands in for its `run.json`."""
+        stored = self.stored() if stored is None else stored
+        if stored is None:
+            return
+        held, asked = json.loads(json.dumps([stored, identity]))
+        for name, value in asked.items():
+            if held.get(name) != value:
                 raise FileExistsError(
-                    f"{self.path}: holds another run, whose {name} is {stored.get(name)!r} and not {value!r}; "
+                    f"{self.path}: holds another run, whose {name} is {held.get(name)!r} and not {value!r}; "
                     "choose another output, or repeat that run's command to resume it"
                 )
 
@@ -57,15 +66,17 @@ class RunFolder:
     def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         moments = {f"{names[p]}/{key}": x for p, state in optimizer.state.items() for key, x in state.items()}
-        save(model, self.checkpoint(progress.step), progress=progress, optimizer=moments)
+        write_checkpoint(model, self.checkpoint(progress.step), progress=progress, optimizer=moments)
         for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
             old.unlink()
 
     def update_result(self, task: Task, progress: Progress) -> None:
         """Write the model if it is the best or, without validation, the last. A resumed run asks again."""
+        if progress.awaits_validation:
+            return
         best = task.validates_at(progress.step) and progress.scores[-1] == max(progress.scores)
         if best if task.validates else progress.step == task.steps:
-            save(task.model, self.result, progress=progress)
+            write_checkpoint(task.model, self.result, progress=progress)
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, moments: Mapping[str, Tensor]) -> None:

@@ -29,6 +29,14 @@ class Settings:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, got {value}")
 
+    def unused(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return {} if self.steps is None else {"epochs": "steps gives the length of the run"}
+
+    def rate_share(self, step: int, steps: int) -> float:
+        """The share of `learning_rate` at that step of a run of `steps`, unless the task has rates of its own."""
+        return 1.0
+
 
 @dataclass(frozen=True)
 class CosineSettings(Settings):
@@ -40,6 +48,9 @@ class CosineSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         expect_probability("warmup_share", self.warmup_share)
+
+    def rate_share(self, step: int, steps: int) -> float:
+        return warm_cosine(step, int(self.warmup_share * steps), steps, 0.01)
 
 
 def warm_cosine(step: int, warmup: int, steps: int, floor: float = 0.0) -> float:

@@ -4,21 +4,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from statm_models.training.settings import warm_cosine
-
 
 class Examples(ABC):
     """A training set. Loader workers get a copy, so it holds no model."""
 
     description: str
-    fingerprint: str  # a run is resumed only on the same
+    # A run is resumed only if these two are the same: which examples there are, and a digest of what they hold.
+    fingerprint: str
+    content: str = ""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -39,13 +39,30 @@ class Task(ABC):
     norm_order = 2.0
     # Whether `validate` is called, after each pass over the examples. The best model is then the run's result.
     validates = False
+    # The config's fields that `defaults_for` reads off the data. For these it overrules the starting weights' config.
+    set_by_data: tuple[str, ...] = ()
+    # Whether the first release started the run. It then goes on with the examples that that release chose.
+    as_released = False
 
     def __init__(self, model: Any, settings: Any, data: str, cache: Path, device: torch.device) -> None:
         self.model, self.settings = model, settings
 
     @classmethod
+    def build(cls, model: Any, settings: Any, data: str, cache: Path, device: torch.device, as_released: bool) -> Self:
+        """As the constructor, which can already read `self.as_released`."""
+        task = cls.__new__(cls)
+        task.as_released = as_released
+        cls.__init__(task, model, settings, data, cache, device)
+        return task
+
+    @classmethod
     def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
         """The settings that this data changes in a preset. It raises for data that cannot be used at all."""
+        return {}
+
+    @classmethod
+    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+        """The settings that have no effect in this run, for reasons that neither dataclass can see alone."""
         return {}
 
     @property
@@ -60,7 +77,7 @@ class Task(ABC):
         return self.validates and (step == self.steps or step % self.steps_per_epoch == 0)
 
     def initialize(self) -> None:  # noqa: B027
-        """Set the start values that depend on the data. A resumed run skips this."""
+        """Set the start values that depend on the data. A run that resumes or starts from weights skips this."""
 
     @abstractmethod
     def loss(self, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -71,15 +88,12 @@ class Task(ABC):
 
     def rates(self, step: int, scores: Sequence[float]) -> Sequence[float]:
         """The learning rate of each parameter group. `scores` are those of the validations so far."""
-        return [
-            self.settings.learning_rate
-            * warm_cosine(step, int(self.settings.warmup_share * self.steps), self.steps, 0.01)
-        ]
+        return [self.settings.learning_rate * self.settings.rate_share(step, self.steps)]
 
     def pictures(self, batch: Any) -> dict[str, Tensor]:
         """For TensorBoard: each [3, height, width] in [0, 1]."""
         return {}
 
     def validate(self, device: torch.device, step: int) -> float:
-        """A score on held-out examples; higher is better."""
+        """A score on held-out examples; higher is better. Every rank is asked, and rank 0's score counts."""
         raise NotImplementedError

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,18 @@ import torch
 
 from statm_kernels.ops.checks import expect_choice, expect_positive
 from statm_models.devices import device_named, seeded
-from statm_models.families import family_of
+from statm_models.families import Family, family_of
+from statm_models.files import naming
 from statm_models.loading import default_workers
 from statm_models.presets import Preset, expect_known, preset_named
 from statm_models.progress import log
-from statm_models.records import validated
 from statm_models.training.order import Order
+from statm_models.training.recipe import new_recipe, resumed_recipe, stored_recipe, values_of
 from statm_models.training.run_folder import RunFolder
 from statm_models.training.task import Task
 from statm_models.weights.build import expect_fit
 from statm_models.weights.checkpoint import Progress, read_checkpoint
-from statm_models.weights.load import load
+from statm_models.weights.load import load_kind
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def train(
     Under torchrun, each process makes this call. SIGTERM and Ctrl-C save a checkpoint, and then it returns.
 
     Args:
-        weights: a checkpoint to start from.
+        weights: a checkpoint to start from. Its config takes the place of the preset's.
         accumulate: the parts that each rank's share of a batch is split into.
         workers: loader processes for each rank.
         cache: a folder for decoded videos and detector features, which runs can share; `out/cache` by default.
@@ -65,33 +66,47 @@ def train(
     expect_known(preset, overrides, *chosen)
     expect_positive(accumulate=accumulate, checkpoint_every=checkpoint_every)
     expect_choice("workers", workers or 0, range(1025))
-    defaults = family.task.defaults_for(*_overridden(chosen, overrides), data)
-    config, settings = _overridden(chosen, defaults | overrides)
+    folder = RunFolder(Path(out or Path("runs", preset)))
+    identity: dict[str, Any] = {"preset": preset, "weights": weights and os.fspath(weights)}
+    stored, trained = folder.stored(), None
+    if stored is None:
+        trained = _starting_model(weights, family, overrides) if weights else None
+        recipe = new_recipe(chosen, data, overrides, trained and trained.config)
+    else:
+        folder.expect(identity, stored)
+        recipe = _recipe_to_resume(folder, stored, chosen, data, overrides)
+    config, settings = recipe
     if settings.batch_size % (ranks * accumulate):
         raise ValueError(f"batch_size {settings.batch_size} does not divide among {ranks} ranks x {accumulate} parts")
     if target.type == "cuda" and ranks > 1:
         target = device_named(f"cuda:{os.environ['LOCAL_RANK']}")
 
-    folder = RunFolder(Path(out or Path("runs", preset)))
-    identity = {"preset": preset, **asdict(config), **asdict(settings), "weights": weights and os.fspath(weights)}
-    folder.expect(identity)
+    # Only the first release recorded no content.
+    as_released = stored is not None and "content" not in stored
     with seeded(settings.seed, target):
         model = family.model(config)
-        if weights and not folder.checkpoints():
-            _take_weights(model, load(weights).state_dict(), weights)
+        if trained is not None:
+            _take_weights(model, trained.state_dict(), weights)
+            del trained
         with folder.locked() if rank == 0 else nullcontext():
-            task: Task = family.task(model, settings, data, Path(cache or folder.cache), target)
+            if folder.stored() != stored:
+                raise FileExistsError(f"{folder.path}: another process has just trained there")
+            task: Task = family.task.build(model, settings, data, Path(cache or folder.cache), target, as_released)
             digest = hashlib.sha256(task.examples.fingerprint.encode(errors="replace")).hexdigest()[:12]
             identity["data"] = f"{task.examples.description} ({digest})"
+            if not as_released:
+                identity["content"] = task.examples.content
             folder.expect(identity)
             progress, moments = _resume(task, folder, fresh=not weights)
+            finished = progress.step == task.steps and not progress.awaits_validation
             if rank == 0:
-                folder.record(identity)
+                if stored is None:
+                    folder.record(identity | values_of(recipe) | {"overrides": sorted(overrides)})
                 if progress.step:
                     folder.update_result(task, progress)
-                start = "finished at" if progress.step == task.steps else "resuming at" if progress.step else "from"
+                start = "finished at" if finished else "resuming at" if progress.step else "from"
                 log.info(f"{preset} on {task.examples.description}: {start} step {progress.step:,} of {task.steps:,}")
-            if progress.step == task.steps:
+            if finished:
                 return Run(folder.path, folder.result, task.steps, task.steps, None, 0)
 
             from statm_models.training.loop import Loop, Plan  # Lightning takes seconds, which a refusal need not wait
@@ -102,7 +117,7 @@ def train(
             del moments
             loop.run()
     step = loop.progress.step
-    if step == task.steps:
+    if step == task.steps and not loop.progress.awaits_validation:
         return Run(folder.path, folder.result, step, step, loop.loss, 0)
     return Run(folder.path, folder.checkpoint(step), step, task.steps, loop.loss, int(loop.stop_signal))
 
@@ -114,14 +129,19 @@ def _ranks() -> tuple[int, int, int]:
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-def _overridden(preset: Preset, overrides: Mapping[str, Any]) -> Preset:
-    overrides = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in overrides.items()}
-    if "epochs" in overrides:
-        overrides = {"steps": None, **overrides}
-    return Preset._make(
-        validated(type(part), {name: overrides.get(name, value) for name, value in asdict(part).items()})
-        for part in preset
-    )
+def _starting_model(weights: str | os.PathLike[str], family: Family, overrides: Mapping[str, Any]) -> Any:
+    of_config = {field.name for field in fields(family.config)}
+    return load_kind(weights, family.model, **{name: x for name, x in overrides.items() if name in of_config})
+
+
+def _recipe_to_resume(
+    folder: RunFolder, stored: Mapping[str, Any], preset: Preset, data: str, overrides: Mapping[str, Any]
+) -> Preset:
+    with naming(folder.path / "run.json", "is damaged ({})"):
+        recipe = stored_recipe(preset, stored)
+        first_given = list(map(str, stored.get("overrides", [])))
+    folder.expect(values_of(resumed_recipe(preset, data, overrides, recipe, first_given)), values_of(recipe))
+    return recipe
 
 
 def _resume(task: Task, folder: RunFolder, fresh: bool) -> tuple[Progress, dict[str, torch.Tensor]]:

@@ -1,6 +1,6 @@
 """Builds the model that a file describes, and checks that the file's weights fit it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from statm_models.families import Family
 from statm_models.files import naming
-from statm_models.presets import expect_known
+from statm_models.presets import expect_effective, expect_known, unused_in
 from statm_models.records import validated
 from statm_models.weights.arrays import expect_names
 from statm_models.weights.budget import Budget
@@ -22,6 +22,7 @@ def build_trained(
         expect_known("this model", [*config, *overrides], family.config)
         model = build_unfilled(file, family, {**config, **overrides})
         expect_fit(model, weights)
+        expect_overrides_apply(model.config, validated(family.config, config), overrides)
     model.load_state_dict(weights)
     return model.eval()
 
@@ -29,6 +30,13 @@ def build_trained(
 def build_unfilled(file: Path, family: Family, config: Mapping[str, Any]) -> nn.Module:
     with torch.random.fork_rng([]), Budget(file.stat().st_size):
         return family.model(validated(family.config, config))
+
+
+def expect_overrides_apply(config: object, trained: object, overrides: Iterable[str]) -> None:
+    """`config` is `trained` with the named overrides. Each must take effect, and leave the weights their meaning."""
+    expect_effective(unused_in(config), overrides, vars(config), vars(trained))
+    if hasattr(config, "expect_weights_fit"):
+        config.expect_weights_fit(trained)
 
 
 def expect_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from statm_models.families import FAMILIES, family_of
 from statm_models.files import atomic, naming
 from statm_models.records import validated
+from statm_models.weights.rebuild import rebuilt
 
 FORMAT_VERSION = 1
 _OPTIMIZER = "optimizer/"
@@ -25,6 +26,8 @@ _OPTIMIZER = "optimizer/"
 class Progress:
     step: int = 0  # updates done
     scores: list[float] = field(default_factory=list)  # of each validation so far
+    # The weights are saved before a validation, which may take longer than a scheduler waits.
+    awaits_validation: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,33 @@ class Checkpoint:
     optimizer: dict[str, Tensor]  # by "parameter name/state name"
 
 
-def save(
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model from `create` or `load`, with its config. The file is replaced whole or not at all.
+
+    The wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel` are left out.
+
+    Raises:
+        ValueError: if `load` would give another model, as after a layer was swapped, edited, tied, pruned or adapted.
+    """
+    try:
+        plain = rebuilt(model)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} was not written, as it would not load as this model: {error}. "
+            "Undo the edit, or keep the weights with torch.save(model.state_dict(), ...)"
+        ) from None
+    write_checkpoint(plain, path)
+
+
+def write_checkpoint(
     model: Any,
     path: str | os.PathLike[str],
     *,
     progress: Progress | None = None,
     optimizer: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Write a model from `create` or `load`, with its config. The file is replaced whole or not at all."""
-    family = family_of(getattr(model, "config", None))
+    """As `save`, for a model that is known to be as its config built it."""
+    family = family_of(model.config)
     tensors = {**model.state_dict(), **{_OPTIMIZER + name: x for name, x in (optimizer or {}).items()}}
     tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
     for name, x in tensors.items():
