@@ -16,6 +16,7 @@ from statm_models.weights import torch_layouts
 from statm_models.weights.flax_layout import canonical_path, flax_layout
 from statm_models.weights.place import Place
 from statm_models.weights.stket_layout import stket_layout, unpacked
+from statm_models.weights.torch_file import unwrapped
 
 _LAYOUTS: dict[type, Callable] = {
     STKET: stket_layout,
@@ -36,22 +37,48 @@ def load_weights(module: nn.Module, arrays: Mapping[str, Any]) -> None:
 
     Args:
         arrays: NumPy arrays or tensors, by the names of the published code. Those of SAVi and of the layers are Flax
-            paths, such as "MLP_0/dense_mlp_0/kernel"; their fixed `pos_embedding` grids may be left out.
+            paths, such as "MLP_0/dense_mlp_0/kernel"; the others are the keys of the published class's state dict.
+            Constants, such as position grids and causal masks, may be left out, and are otherwise compared with ours.
     """
     layout = published_layout(module)
-    arrays = unpacked(arrays) if isinstance(module, STKET) else {canonical_path(str(k)): x for k, x in arrays.items()}
     weights = {name for name, place in layout.items() if not place.fixed}
+    _expect_writable(module, {name: layout[name].tensor for name in weights})
+    arrays = {canonical_path(unwrapped(str(name))): x for name, x in arrays.items()}
+    if isinstance(module, STKET):
+        arrays = unpacked(arrays)
+    if isinstance(module, Extractor):
+        arrays = {name: x for name, x in arrays.items() if not torch_layouts.is_unused(name)}
     expect_names(module, weights - arrays.keys(), arrays.keys() - layout.keys())
     copies = []
     for name, array in arrays.items():
         target = layout[name].view(layout[name].tensor)
-        source = layout[name].convert(_converted(name, array, target))
         if name in weights:
-            copies.append((target, source))
-        elif not torch.allclose(source, target, rtol=0, atol=8 * max(torch.finfo(target.dtype).eps, 2**-23)):
-            raise ValueError(f"{name} is not the fixed grid from -1 to 1 that this model uses")
+            copies.append((target, layout[name].convert(_converted(name, array, target))))
+        else:
+            _expect_constant(name, array, target)
     for target, source in copies:
         target.copy_(source)
+
+
+def _expect_writable(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """A pruned or parametrized layer computes its weight, so what is copied into that would be lost."""
+    stored = {*module.parameters(), *module.buffers()}
+    if computed := [name for name, x in tensors.items() if x not in stored]:
+        raise ValueError(f"{_some(computed)}: the layer is pruned or parametrized; load the weights before doing that")
+    if any(x.is_meta for x in stored):
+        raise ValueError("the model is on the meta device; call to_empty before loading its weights")
+
+
+def _expect_constant(name: str, array: Tensor | np.ndarray, ours: Tensor) -> None:
+    """To within the rounding of the coarser of the two, or of float32."""
+    theirs = array if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
+    theirs = theirs.float() if theirs.dtype == torch.bool else theirs
+    source = _converted(name, theirs, ours)
+    tolerance = 8 * max(torch.finfo(dtype).eps for dtype in (theirs.dtype, ours.dtype, torch.float32))
+    if name.endswith("enc_t_pe"):  # its angles were computed in float32, and their error grows with the age
+        tolerance += ours.shape[1] * torch.finfo(torch.float32).eps
+    if not torch.allclose(source, ours, rtol=0, atol=tolerance):
+        raise ValueError(f"{name} is not the fixed grid, code or mask that this model computes")
 
 
 def expect_names(module: nn.Module, missing: Collection[str], unexpected: Collection[str]) -> None:

@@ -76,6 +76,14 @@ def implied_config(arrays: Arrays) -> SAViConfig:
         raise ValueError(f"holds no SAVi or STATM-SAVi model: {cause}") from None
 
 
+def unrecorded(config: SAViConfig) -> list[str]:
+    """The settings that a file with this implied config could as well have been trained with otherwise."""
+    # The paper trains SAVi++ with 2 iterations, and its configs with 1.
+    names = ["iterations"] if config.transformer_layers else []
+    ambiguous = [variant["fusion"] for variant, pre_norms in _BLOCKS.values() if pre_norms is None]
+    return [*names, "norm"] if config.fusion in ambiguous else names
+
+
 def _series(arrays: Arrays, pattern: str, first: int = 0) -> list[tuple[int, ...]]:
     """The shapes of the arrays whose names are `pattern` with consecutive numbers."""
     return [arrays[name].shape for name in takewhile(arrays.__contains__, map(pattern.format, count(first)))]

@@ -3,24 +3,33 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from statm_models.families import FAMILIES, Family
+from statm_models.families import FAMILIES, family_of
 from statm_models.files import existing, naming
-from statm_models.presets import expect_known
-from statm_models.weights import stket_layout, torch_file
+from statm_models.presets import expect_effective, expect_known, unused_in
+from statm_models.stket.model import STKET
+from statm_models.weights import flax_file, stket_layout, torch_configs, torch_file
 from statm_models.weights.arrays import load_weights
 from statm_models.weights.build import build_trained, build_unfilled, expect_fit
 from statm_models.weights.checkpoint import read_checkpoint
-from statm_models.weights.flax_file import implied_config, read_flax
 
 RESULT_NAME = "model.safetensors"
+_DETECTOR_PREFIX = "RCNN_"
+# By how some name in its state dict starts: the config that a published model implies, and what that has to guess.
+_TORCH_MODELS = {
+    "subj_fc.": (stket_layout.implied_config, ("spatial_knowledge", "temporal_knowledge", "contact_threshold")),
+    "steve_encoder.": (torch_configs.steve_config, ("slots", "iterations", "heads", "decoder_heads")),
+    "init_latents": (torch_configs.extractor_config, ("iterations",)),
+    "rollouter.": (torch_configs.dynamics_config, ("heads", "stride", "size")),
+    "transformer_model.": (torch_configs.aloe_config, ("frames", "stride", "question_words", "choice_words")),
+}
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
@@ -41,10 +50,7 @@ def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
             file, FAMILIES[checkpoint.header.family], checkpoint.header.config, overrides, checkpoint.weights
         )
     if torch_file.is_torch_file(start):
-        kind, weights = torch_file.read_torch(file)
-        if kind == torch_file.DETECTOR:
-            return _detector(file, weights)
-        return _published(file, FAMILIES["stket"], stket_layout.implied_config, weights, overrides)
+        return _from_torch(file, overrides)
     if file.suffix == ".flax" or b"\x81" <= start[:1] <= b"\x8f":
         return _from_flax(file, overrides)
     raise ValueError(f"{file}: is not a checkpoint; we read our .safetensors files and the papers' authors' files")
@@ -57,8 +63,8 @@ def load_kind(path: str | os.PathLike[str], kind: type, **overrides: Any) -> Any
 
 
 def load_detector(path: str | os.PathLike[str]) -> Any:
-    kind, weights = torch_file.read_torch(Path(path))
-    if kind != torch_file.DETECTOR:
+    weights = torch_file.read_torch(Path(path))
+    if not _has(weights, _DETECTOR_PREFIX):
         raise ValueError(f"{path}: is a checkpoint of another model, and not of the detector")
     return _detector(Path(path), weights)
 
@@ -92,17 +98,50 @@ def by_number(files: Iterable[Path]) -> list[Path]:
     return [file for _, file in sorted(numbered)]
 
 
-def _published(file: Path, family: Family, implied: Callable, arrays: Mapping, overrides: Mapping[str, Any]) -> Any:
-    with naming(file):
-        expect_known("this model", overrides, family.config)
-        model = build_unfilled(file, family, asdict(implied(arrays)) | dict(overrides))
-        load_weights(model, arrays)
-    return model.eval()
+def _has(weights: Mapping[str, Tensor], prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in weights)
+
+
+def _from_torch(file: Path, overrides: Mapping[str, Any]) -> nn.Module:
+    weights = torch_file.read_torch(file)
+    if _has(weights, _DETECTOR_PREFIX):
+        if overrides:
+            raise ValueError(f"{file}: holds the detector, which has no setting {next(iter(overrides))!r}")
+        return _detector(file, weights)
+    for prefix, (implied_config, guessed) in _TORCH_MODELS.items():
+        if _has(weights, prefix):
+            with naming(file):
+                model = _published(file, implied_config(weights), weights, overrides)
+                if isinstance(model, STKET) and not stket_layout.trained_classifier(weights):
+                    model.config.expect_weights_fit(replace(model.config, protocol="predcls"))
+            _warn_of_guesses(file, model.config, guessed, overrides)
+            return model
+    raise ValueError(
+        f"{file}: holds no model that we know; we read the published STEVE, SlotFormer, its SAVi and Aloe, STKET and "
+        "its detector. A state dict of one of our own models goes into create() by load_state_dict"
+    )
 
 
 def _from_flax(file: Path, overrides: Mapping[str, Any]) -> nn.Module:
-    model = _published(file, FAMILIES["savi"], implied_config, read_flax(file), overrides)
-    if model.config.transformer_layers and "iterations" not in overrides:
-        message = "does not record its corrector's iterations, and SAVi++ was trained with 1 or 2; using 1"
-        warnings.warn(f"{file}: {message}. Set iterations to choose", stacklevel=3)
+    arrays = flax_file.read_flax(file)
+    with naming(file):
+        implied = flax_file.implied_config(arrays)
+        model = _published(file, implied, arrays, overrides)
+    _warn_of_guesses(file, model.config, flax_file.unrecorded(implied), overrides)
     return model
+
+
+def _published(file: Path, implied: Any, arrays: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
+    family = family_of(implied)
+    expect_known("this model", overrides, family.config)
+    model = build_unfilled(file, family, asdict(implied) | dict(overrides))
+    load_weights(model, arrays)
+    expect_effective(unused_in(model.config), overrides, vars(model.config), vars(implied))
+    return model.eval()
+
+
+def _warn_of_guesses(file: Path, config: object, guessed: Iterable[str], overrides: Mapping[str, Any]) -> None:
+    settled = overrides.keys() | unused_in(config).keys()
+    if values := [f"{name}={getattr(config, name)}" for name in guessed if name not in settled]:
+        message = f"does not record every setting; using {', '.join(values)}. Set these as they were in training"
+        warnings.warn(f"{file}: {message}", stacklevel=4)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.layers import Stack
 from statm_models.stket.model import STKET
+from statm_models.stket.projections import FoldedProjection
 from statm_models.weights.place import Place
 
 _Places = Iterator[tuple[str, Place]]
@@ -39,6 +40,8 @@ def unpacked(arrays: Mapping[str, Any]) -> dict[str, Any]:
 def stket_layout(model: STKET) -> dict[str, Place]:
     if model.config.sta_input != "mean":
         raise ValueError("only the released form of STKET has published names for its weights")
+    if any(isinstance(module, FoldedProjection) for module in model.modules()):
+        raise ValueError("a folded model takes no weights; load them first, and then fold")
     pairs, classifier = model.pairs, model.classifier
     layers = {
         **{"subj_fc": pairs.person, "obj_fc": pairs.object, "vr_fc": pairs.visual, "union_func1": pairs.union},
@@ -97,6 +100,11 @@ def _knowledge(path: str, knowledge: Any) -> _Places:
         yield f"{path}.specificPrior", Place(knowledge.temporal)
     for index, layer in enumerate(knowledge.maps):
         yield from _layer(f"{path}.state_fc.{index}", layer)
+
+
+def trained_classifier(weights: Mapping[str, Tensor]) -> bool:
+    """PredCls never calls the object classifier, so its batch norm's statistics stay as they started."""
+    return bool(weights["object_classifier.decoder_lin.1.running_mean"].any())
 
 
 def implied_config(weights: Mapping[str, Tensor]) -> STKETConfig:

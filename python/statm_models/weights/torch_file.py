@@ -1,5 +1,6 @@
-"""The `torch.save` files of the released STKET trainer and of STTran's detector."""
+"""The `torch.save` files of the published trainers, and bare state dicts."""
 
+import re
 import warnings
 from pathlib import Path
 from pickle import UnpicklingError
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from statm_models.files import naming
 
-DETECTOR, STKET = "model", "state_dict"
+# Added by `DataParallel` and `torch.compile`.
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 
 
 def is_torch_file(start: bytes) -> bool:
@@ -17,8 +19,8 @@ def is_torch_file(start: bytes) -> bool:
     return start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a"))
 
 
-def read_torch(path: Path) -> tuple[str, dict[str, Tensor]]:
-    """Which of the two it holds, and its tensors."""
+def read_torch(path: Path) -> dict[str, Tensor]:
+    """The state dict that the file is, or that it holds under "state_dict" or "model"."""
     # A damaged file can raise nearly anything.
     with path.open("rb") as file, naming(path, "not a readable checkpoint ({})", Exception):
         try:
@@ -26,8 +28,11 @@ def read_torch(path: Path) -> tuple[str, dict[str, Tensor]]:
                 content = torch.load(file, map_location="cpu", weights_only=True)
         except UnpicklingError:
             raise ValueError("it is damaged, or holds more than tensors") from None
-    for key in (STKET, DETECTOR):
-        weights = content.get(key) if isinstance(content, dict) else None
+    for weights in (content.get("state_dict"), content.get("model"), content) if isinstance(content, dict) else ():
         if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(x, Tensor) for k, x in weights.items()):
-            return key, weights
-    raise ValueError(f"{path}: is neither a checkpoint of the released STKET nor the detector's")
+            return {unwrapped(name): x for name, x in weights.items()}
+    raise ValueError(f'{path}: is no state dict, and holds none under "state_dict" or "model"')
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)

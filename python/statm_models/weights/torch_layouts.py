@@ -4,11 +4,26 @@ from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from statm_kernels.dynamics import age_codes
 from statm_models.weights.place import Place
 
 _Places = Iterator[tuple[str, Place]]
+# The published Aloe appends one of these to each token, to tell its kind.
+_ALOE_TAGS = {
+    "text": (1.0, 0.0),
+    "vision": (0.0, 1.0),
+    "cls": (0.0, 1.0),
+    "mc_question": (1.0, 0.0),
+    "mc_choice": (0.0, 1.0),
+}
+
+
+def is_unused(name: str) -> bool:
+    """SlotFormer's SAVi has a layer that it never calls."""
+    return name.startswith("prior_slot_layer.")
 
 
 def _as_1x1(weight: Tensor) -> Tensor:
@@ -43,6 +58,7 @@ def steve_layout(model: Any) -> _Places:
     cnn = dict(zip(("cnn.0.m", "cnn.1.m", "cnn.2.m", "cnn.3"), encoder.convs, strict=True))
     yield from _layers("steve_encoder.", cnn | {"pos.projection": encoder.position.project}, _as_1x1)
     yield from _layers("steve_encoder.", dict(zip(("layer_norm", "mlp.0", "mlp.2"), encoder.mlp, strict=True)))
+    yield "steve_encoder.pos.pe", Place(encoder.position.grid.movedim(2, 0)[None], fixed=True)
     yield "steve_encoder.slot_proj.weight", Place(model.to_context.weight)
     yield f"{savi}slot_mu", Place(model.initial_slots.mean, itemgetter(None))
     yield f"{savi}slot_log_sigma", Place(model.initial_slots.log_deviation, itemgetter(None))
@@ -69,7 +85,10 @@ def _token_decoder(path: str, decoder: Any) -> _Places:
     yield from _layers(
         path, {"dict.dictionary": decoder.embedding, "tf.layer_norm": decoder.norm, "head": decoder.head}
     )
+    tokens = len(decoder.positions) - 1
+    future = torch.ones(tokens, tokens).triu(1)
     for number, block in enumerate(decoder.blocks):
+        yield f"{path}tf.blocks.{number}.self_attn_mask", Place(future, fixed=True)
         parts = _feed_forward(block.mlp)
         for name, each in (("self_attn", block.own), ("encoder_decoder_attn", block.cross)):
             projections = zip("qkvo", (each.query, each.key, each.value, each.out), strict=True)
@@ -83,6 +102,7 @@ def extractor_layout(model: Any) -> _Places:
     encoder, corrector, predictor = model.encoder, model.corrector, model.predictor
     if model.config.predictor != "mlp":
         raise ValueError("the extractor with STATM has no published weights")
+    yield "encoder_pos_embedding.grid", Place(encoder.position.grid[None], fixed=True)
     yield "init_latents", Place(model.initial_slots.slots, itemgetter(None))
     parts = {f"encoder.{number}.0": conv for number, conv in enumerate(encoder.convs)}
     parts |= dict(zip(("encoder_out_layer.0", "encoder_out_layer.1", "encoder_out_layer.3"), encoder.mlp, strict=True))
@@ -95,6 +115,7 @@ def extractor_layout(model: Any) -> _Places:
 
 def _decoder(decoder: Any) -> _Places:
     yield from _layers("", {"decoder_pos_embedding.dense": decoder.position.project})
+    yield "decoder_pos_embedding.grid", Place(decoder.position.grid[None], fixed=True)
     for number, conv in enumerate(decoder.convs):
         yield (
             f"decoder.{number}.0.weight",
@@ -111,11 +132,16 @@ def dynamics_layout(model: Any) -> _Places:
     if model.config.kind != "slotformer":
         raise ValueError("the STATM dynamics model has no published weights")
     yield from _layers("", {"rollouter": model.predictor})
+    if model.config.ages:
+        codes = age_codes(model.config.capacity, model.config.dim, next(model.parameters()))
+        yield "rollouter.enc_t_pe", Place(codes.flip(0)[None], fixed=True)
     if model.decoder is not None:
         yield from _decoder(model.decoder)
 
 
 def aloe_layout(model: Any) -> _Places:
+    for kind, tag in _ALOE_TAGS.items():
+        yield f"transformer_model.{kind}_token", Place(torch.tensor(tag), fixed=True)
     yield "transformer_model.CLS", Place(model.summary)
     yield "transformer_model.transformer_encoder.pos_embedding", Place(model.positions)
     parts = {"q_embedding": model.embedding, "q_in_proj": model.from_word, "vision_in_proj": model.from_slot}
