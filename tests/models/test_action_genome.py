@@ -26,7 +26,7 @@ def test_the_sample_is_read_as_the_authors_loader_reads_it():
     for split in ("test", "train"):
         videos = read_split(ROOT, split, drop_small=False)
         assert [[f"{video.name}/{file.name}" for file in video.frames] for video in videos] == case.config[split]
-        for number, (_, frames, truth) in enumerate(videos):
+        for number, (_, frames, truth, _) in enumerate(videos):
             (image, scale), objects = prepare(statm_models.read_video(frames[0])[0], 600), truth.pairs[:, 1]
             found = {
                 "person_boxes": truth.boxes[truth.labels == 1],
@@ -39,7 +39,7 @@ def test_the_sample_is_read_as_the_authors_loader_reads_it():
             }
             for name, x in found.items():
                 case.assert_matches(f"{split}/video{number}/{name}", torch.tensor(x), 1e-5)
-    rows = [(truth.labels[truth.pairs[:, 1]], truth.predicates) for *_, truth in videos]
+    rows = [(truth.labels[truth.pairs[:, 1]], truth.predicates) for _, _, truth, _ in videos]
     for name, table in zip(("spatial", "temporal"), count_knowledge(rows, STKETConfig()), strict=True):
         case.assert_matches(f"train/{name}_knowledge", table, 1e-6)
 

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from torch.nn.utils import prune
 
 import statm_models
 from bench.stket import example_video
@@ -18,7 +21,8 @@ from tests.recorded import DATA, load_case
 pytest.importorskip("torchvision")
 pytest.importorskip("lightning")
 from statm_models.stket import detector as detecting
-from statm_models.stket.glove import start_from_glove
+from statm_models.stket.glove import read_glove, start_from_glove
+from statm_models.stket.scenes import open_split
 from statm_models.stket.task import STKETTask
 
 ON_FRAMES = SMALL | {"feature_dim": 2048, "union_channels": 1024, "short_side": 32}
@@ -73,6 +77,21 @@ def test_the_detector_is_the_authors(number, case, detector_file):
         )
 
 
+@torch.no_grad()
+def test_freezing_the_detector_keeps_what_the_user_edited():
+    detector = detecting.Detector().eval()
+    block = detector.RCNN_base[4][0]
+    for norm in (block.bn1, block.bn2, block.bn3):
+        norm.running_var.uniform_(2, 4)
+    prune.l1_unstructured(block.conv1, "weight", 0.5)
+    block.bn2.register_forward_hook(lambda module, inputs, out: 2 * out)
+    x = torch.randn(1, 64, 4, 4)
+    expected = block(x)
+    detector.freeze()
+    assert isinstance(block.bn3, torch.nn.Identity)
+    torch.testing.assert_close(block(x), expected, rtol=1e-4, atol=1e-4)
+
+
 def released_state(model):
     state = {name: place.view(place.tensor).detach() for name, place in stket_layout(model).items()}
     for name in [name.removesuffix("[q]") for name in state if name.endswith("[q]")]:
@@ -87,13 +106,21 @@ def test_a_checkpoint_of_the_released_trainer_opens_strictly(tmp_path):
     )
     state, (video, _) = released_state(model), example_video(model.config)
     torch.save({"state_dict": state}, path)
-    loaded = statm_models.load(path)
+    with pytest.warns(UserWarning, match="does not record .*contact_threshold=0.8"):
+        loaded = statm_models.load(path)
     assert loaded.config == model.config
     assert torch.equal(loaded(video).scores, model(video).scores)
+    with pytest.raises(ValueError, match="predcls does not train"):
+        statm_models.load(path, protocol="sgcls")
+    model.classifier.norm.running_mean += 1
+    torch.save({"state_dict": released_state(model)}, path)
+    settings = {"protocol": "sgcls", "spatial_knowledge": True, "temporal_knowledge": True, "contact_threshold": 0.7}
+    assert statm_models.load(path, **settings).config == replace(model.config, **settings)
     for content, cause in [
         ({"state_dict": state | {"extra": torch.ones(1)}}, "1 unexpected"),
         ({"state_dict": {"subj_fc.weight": torch.ones(1)}}, "such as STTran"),
-        ({"model": {"weight": torch.ones(1)}}, "do not fit this Detector"),
+        ({"model": {"RCNN_base.0.weight": torch.ones(1)}}, "do not fit this Detector"),
+        ({"model": {"weight": torch.ones(1)}}, "no model that we know"),
         ({"state_dict": MakesFolder(tmp_path / "made")}, "more than tensors"),
     ]:
         torch.save(content, path)
@@ -134,6 +161,29 @@ def test_action_genomes_mistakes_get_one_line(detector_file, tmp_path, monkeypat
     assert_refused(statm(*train, tmp_path / "bare", "--detector", detector_file), "dumps the frames")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
     assert_refused(statm(*train, ROOT, "--detector", detector_file), "choose another cache")
+
+
+def test_features_follow_the_frames_content_at_the_annotated_size(detector_file, tmp_path):
+    data, config = shutil.copytree(ROOT, tmp_path / "data"), statm_models.create("stket", **ON_FRAMES).config
+
+    def opened_after(change):
+        for file in data.glob("frames/BB002.mp4/*"):
+            change(Image.open(ROOT / file.relative_to(data))).save(file)
+        return open_split(data, "test", config, detector_file, tmp_path / "cache", "cpu")
+
+    def features_after(change):
+        split = opened_after(change)
+        split.files([1], training=False)
+        return split.scene(1).detections.features, split.content(), split.fingerprint
+
+    original, content, fingerprint = features_after(lambda image: image)
+    mirrored, other_content, same_fingerprint = features_after(lambda image: image.transpose(Image.FLIP_LEFT_RIGHT))
+    doubled, *_ = features_after(lambda image: image.resize((540, 960), Image.NEAREST))
+    assert other_content != content
+    assert same_fingerprint == fingerprint
+    assert (doubled - original).norm() < 0.1 * (mirrored - original).norm()
+    with pytest.raises(ValueError, match="is 480x480, but its boxes are of a 270x480 frame"):
+        opened_after(lambda image: image.resize((480, 480)))
 
 
 def write_detections(folder, config, shapes, relate=lambda video, targets: targets):
@@ -192,12 +242,12 @@ def test_the_rate_halves_after_each_epoch_without_a_gain():
 def test_glove_vectors_start_the_embeddings(tmp_path):
     model, path = statm_models.create("stket", **SMALL), tmp_path / "glove.txt"
     path.write_bytes("person 1 2 3 4\r\n. . . 0 0 0 0\r\ncup 5 6 7 8\r\n".encode("utf-8-sig"))
-    start_from_glove(model, path)
+    start_from_glove(model, read_glove(path, model.config))
     assert model.pairs.object_embedding.weight[[1, 11]].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
     assert model.classifier.embedding[10].tolist() == [5, 6, 7, 8]
     path.write_text("cup 1 2\n")
     with pytest.raises(ValueError, match="line 1 must have 4"):
-        start_from_glove(model, path)
+        read_glove(path, model.config)
 
 
 @pytest.fixture
@@ -235,7 +285,13 @@ def test_graphs_from_given_boxes_do_not_depend_on_chunks(graph, tmp_path, monkey
     assert [each["label"] for each in results[0][2]["objects"]] == ["person", "cup/glass/bottle", "sofa/couch"]
     spatial = statm_models.create("stket", **SMALL).config.predicate_labels[3:9]
     assert all((each["object"] == 0) == (each["predicate"] in spatial) for each in results[0][2]["relations"])
-    assert statm_json(*graph, "--boxes", tmp_path / "boxes.json", "--protocol", "sgcls", "--fps", 2)["frames"] == 2
+    statm_models.save(model_with_knowledge(**ON_FRAMES, protocol="sgcls"), tmp_path / "model.safetensors")
+    assert statm_json(*graph, "--boxes", tmp_path / "boxes.json", "--fps", 2)["frames"] == 2
+
+
+def test_a_folder_of_frames_takes_no_rate(graph):
+    graph[2] = ROOT / "frames/AA004.mp4"
+    assert_refused(statm(*graph, "--protocol", "sgdet", "--fps", 2), "fps has no effect")
 
 
 @pytest.mark.parametrize(
@@ -245,10 +301,12 @@ def test_graphs_from_given_boxes_do_not_depend_on_chunks(graph, tmp_path, monkey
         ({"label": "cup"}, "exactly one person"),
         ({"box": [0, 0, 0.5, 0.5]}, "in pixels"),
         ({"box": [1, 2]}, "boxes.json: 0.box"),
+        ({"box": [500, 300, 900, 1000]}, "lies outside"),
         ({"frame": 12}, "ends at frame 11"),
     ],
 )
-def test_bad_boxes_get_one_line(entry, cause, graph, tmp_path):
+def test_bad_boxes_get_one_line(entry, cause, graph, tmp_path, monkeypatch):
+    monkeypatch.setattr(detecting.Detector, "forward", None)
     (tmp_path / "boxes.json").write_text(json.dumps([{"frame": 0, "box": [0, 0, 9, 9], "label": "person"} | entry]))
     assert_refused(statm(*graph, "--boxes", tmp_path / "boxes.json"), cause)
     assert not (tmp_path / "out").exists()

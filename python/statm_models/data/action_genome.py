@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES, plain
 from statm_models.data.plain_pickle import read_pickle
+from statm_models.data.video import read_video, squeezed
+from statm_models.files import naming
 from statm_models.metrics.recall import Graph
 
 PERSONS_FILE, OBJECTS_FILE = "annotations/person_bbox.pkl", "annotations/object_bbox_and_relationship.pkl"
@@ -20,12 +25,24 @@ _CLASSES = {plain(name): number for number, name in enumerate(OBJECTS, 1)}
 _PREDICATES = {plain(name): number for number, name in enumerate(PREDICATES)}
 _RELATIONS = ("attention_relationship", "spatial_relationship", "contacting_relationship")
 _LEAST_FRAMES, _LEAST_SIDE = 3, 16
+_MAX_SIDE = 1 << 14
+# Allows for the rounding of a resized frame's sides.
+_ASPECT_TOLERANCE = 0.02
 
 
 class Annotated(NamedTuple):
     name: str
     frames: list[Path]
     truth: Graph  # each frame's boxes start with the person's
+    sizes: list[tuple[int, int]]  # of each frame: the width and height that its boxes refer to
+
+
+class _Frame(NamedTuple):
+    number: int
+    key: str
+    size: tuple[int, int]
+    person: np.ndarray
+    objects: list[tuple[list[float], int, list[int]]]  # each one's box, class and predicates
 
 
 def is_action_genome(root: Path) -> bool:
@@ -48,12 +65,37 @@ def read_split(root: Path, split: str, drop_small: bool) -> list[Annotated]:
             if not (np.isfinite(person).all() and all(math.isfinite(sum(box)) for box, _, _ in rows)):
                 raise ValueError("a box is not finite")
             if rows and len(person):
-                videos[match[1]].append((int(match[2]), key, person.reshape(-1, 4)[0], rows))
+                width, height = np.asarray(persons[key]["bbox_size"], np.int64).tolist()
+                if not 0 < min(width, height) <= max(width, height) <= _MAX_SIDE:
+                    raise ValueError(f"its bbox_size is {width}x{height}")
+                videos[match[1]].append(_Frame(int(match[2]), key, (width, height), person.reshape(-1, 4)[0], rows))
         except (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError) as error:
             cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise ValueError(f"{root / 'annotations'}: frame {key!r:.80} is damaged: {cause}") from None
-    kept = sorted((name, sorted(frames, key=lambda frame: frame[0])) for name, frames in videos.items())
+    kept = sorted((name, sorted(frames, key=lambda frame: frame.number)) for name, frames in videos.items())
     return [_annotated(root, name, frames) for name, frames in kept if len(frames) >= _LEAST_FRAMES]
+
+
+def expect_frames(video: Annotated) -> None:
+    """Raise unless each frame is a picture of the annotated shape, at any scale. Only headers are read."""
+    for file, (width, height) in zip(video.frames, video.sizes, strict=True):
+        if not file.is_file():
+            raise FileNotFoundError(f"{file}: no such file; Action Genome's own tool dumps the frames of its videos")
+        with naming(file, "{}", OSError, Image.DecompressionBombError), Image.open(file) as image:
+            if not math.isclose(image.width * height, image.height * width, rel_tol=_ASPECT_TOLERANCE):
+                raise ValueError(
+                    f"is {image.width}x{image.height}, but its boxes are of a {width}x{height} frame; "
+                    "dump the frames without cropping, padding or stretching them"
+                )
+
+
+def read_frames(video: Annotated) -> Iterator[Tensor]:
+    """uint8 [3, height, width], at the size that the boxes refer to."""
+    for file, (width, height) in zip(video.frames, video.sizes, strict=True):
+        frame = read_video(file)[:1]
+        if frame.shape[2:] != (height, width):
+            frame = squeezed(frame.float(), height, width).round().to(torch.uint8)
+        yield frame[0]
 
 
 @lru_cache(2)
@@ -72,10 +114,10 @@ def _objects(entries: list[dict], drop_small: bool) -> Iterator[tuple[list[float
                 yield [x, y, x + width, y + height], _CLASSES[plain(entry["class"])], held
 
 
-def _annotated(root: Path, name: str, frames: list[tuple]) -> Annotated:
+def _annotated(root: Path, name: str, frames: list[_Frame]) -> Annotated:
     boxes: list[tuple] = []
     pairs, held = [], []
-    for number, (_, _, person, rows) in enumerate(frames):
+    for number, (_, _, _, person, rows) in enumerate(frames):
         pairs += [(len(boxes), len(boxes) + 1 + index) for index in range(len(rows))]
         boxes += [(person, number, _CLASSES["person"]), *((box, number, label) for box, label, _ in rows)]
         held += [predicates for _, _, predicates in rows]
@@ -83,4 +125,4 @@ def _annotated(root: Path, name: str, frames: list[tuple]) -> Annotated:
     targets[np.repeat(range(len(held)), list(map(len, held))), [number for each in held for number in each]] = 1
     corners, box_frame, labels = zip(*boxes, strict=True)
     truth = Graph(np.array(corners, np.float32), np.array(box_frame), np.array(labels), np.array(pairs), targets)
-    return Annotated(name, [root / "frames" / key for _, key, _, _ in frames], truth)
+    return Annotated(name, [root / "frames" / frame.key for frame in frames], truth, [frame.size for frame in frames])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from statm_kernels.ops.checks import expect_shape
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import then_relu
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.detections import Detections
 from statm_models.stket.layers import batch_norm_by_video
@@ -37,6 +38,6 @@ class ObjectClassifier(nn.Module):
         )
         sides, counts = boxes[:, 2:] - boxes[:, :2] + 1, [len(video.boxes) for video in videos]
         geometry = batch_norm_by_video(self.box_norm, torch.cat([boxes[:, :2] + sides / 2, sides], 1), counts)
-        placed = self.box(geometry).relu()
+        placed = then_relu(self.box, geometry)
         hidden = self.hidden(torch.cat([features, probs @ self.embedding, self.dropout(placed)], dim=1))
         return self.out(batch_norm_by_video(self.norm, hidden, counts).relu())

@@ -12,7 +12,8 @@ from statm_models.stket.folding import folded_if_unmodified
 from statm_models.stket.model import STKET
 from statm_models.stket.protocols import predict
 from statm_models.stket.scene import Scene
-from statm_models.stket.scenes import open_split
+from statm_models.stket.scene_checks import check_each, count_true_triplets
+from statm_models.stket.scenes import OwnDetections, open_split
 
 _VIDEOS_AT_ONCE = 8
 
@@ -28,7 +29,13 @@ def evaluate(
     config = model.config
     videos = open_split(session.data, split, config, detector, Path(cache) if cache else None, session.device)
     indices = range(len(videos.names))
-    if cache:
+    if isinstance(videos, OwnDetections):
+        if detector or cache:
+            raise ValueError(f"detector and cache have no effect, as {session.data} holds detections and no frames")
+        check_each(
+            videos.files(indices, training=False), lambda file: count_true_triplets(file, config, all_pairs=True)
+        )
+    elif cache:
         videos.files(indices, training=False)
     scenes = map(videos.scene, tracked(indices, "Evaluating", len(indices)))
     recall = recall_over(model, scenes, videos.names, session.batch_size or _VIDEOS_AT_ONCE)
@@ -61,8 +68,6 @@ def recall_over(model: STKET, scenes: Iterable[Scene], names: Sequence[str], at_
         try:
             for scene, graph in zip(batch, predict(model, batch), strict=True):
                 assert scene.truth is not None
-                if scene.truth.predicates.shape[1] != len(recall.counts):
-                    raise ValueError(f"targets must have {len(recall.counts)} columns")
                 recall.add(scene.truth, graph)
         except ValueError as error:
             raise ValueError(f"in {', '.join(names[start : start + at_once])}: {error}") from None

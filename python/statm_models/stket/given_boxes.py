@@ -1,13 +1,16 @@
 """The JSON file in which a user gives a video's boxes."""
 
 import math
+import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from statm_models.data.action_genome_names import plain
+from statm_models.data.video import iter_frames
 from statm_models.files import json_of
 from statm_models.records import validated
 from statm_models.stket.config import PERSON, STKETConfig
@@ -52,3 +55,20 @@ def read_boxes(path: Path, config: STKETConfig) -> dict[int, Given]:
         t: Given(np.array([x[1] for x in boxes], np.float32), np.array([x[2] for x in boxes]))
         for t, boxes in frames.items()
     }
+
+
+def expect_boxes_in_video(given: Mapping[int, Given], video: str | os.PathLike[str]) -> None:
+    """It decodes the video up to the last boxes, which takes far less time than the detector would lose."""
+    last, number = max(given), 0
+    for number, frame in enumerate(iter_frames(video)):
+        _, height, width = frame.pixels.shape
+        for box in given[number].boxes.tolist() if number in given else ():
+            x1, y1, x2, y2 = box
+            if x2 < 0 or y2 < 0 or x1 >= width or y1 >= height:
+                raise ValueError(
+                    f"frame {number}: the box {box} lies outside {video}, which is {width}x{height}; "
+                    "boxes are in the video's own pixels"
+                )
+        if number == last:
+            return
+    raise ValueError(f"there are boxes for frame {last}, but {video} ends at frame {number}")

@@ -19,7 +19,8 @@ from statm_models.progress import tracked
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.detections import Detections
 from statm_models.stket.drawing import drawn
-from statm_models.stket.given_boxes import read_boxes
+from statm_models.stket.folding import folded_if_unmodified
+from statm_models.stket.given_boxes import expect_boxes_in_video, read_boxes
 from statm_models.stket.model import STKET
 from statm_models.stket.protocols import Given, in_sequence, observe, predict
 from statm_models.stket.scene import Scene
@@ -50,7 +51,7 @@ def scene_graphs(
     Args:
         boxes: for PredCls and SGCls, a JSON list of {"frame", "box", "label"}. Only its frames are used.
         fps: at most so many frames a second are used. By default one, or all that have `boxes`. A folder of frames has
-            no times, and is used whole.
+            no times, so it is used whole and takes no `fps`.
         constraint: which predicates of a pair are kept: "with", "semi" or "no".
     """
     expect_choice("constraint", constraint, CONSTRAINTS)
@@ -58,22 +59,35 @@ def scene_graphs(
         raise ValueError(f"fps must be a positive number, got {fps}")
     target, folder = device_named(device), Path(out or f"{existing(video).resolve().stem}-graphs")
     model = load_kind(checkpoint, STKET, **overrides or {})
-    config = model.to(target).config
+    config = model.config
     expect_detector_fits(config)
     if boxes is None and config.protocol != "sgdet":
         raise ValueError(f"{config.protocol} needs the frames' boxes as a JSON file; only sgdet finds them by itself")
     if boxes is not None and config.protocol == "sgdet":
         raise ValueError("sgdet finds its own boxes; choose the protocol predcls or sgcls to use yours")
-    given = None if boxes is None else read_boxes(Path(boxes), config)
-    sampled, eyes = _sampled(video, given, fps or (None if given else DEFAULT_FPS)), load_detector(detector).to(target)
+    if fps is not None and next(iter_frames(video)).seconds is None:
+        raise ValueError(f"fps has no effect on {video}, whose frames have no times; leave it out to use them all")
     expect_free(folder)
+    given = None if boxes is None else read_boxes(Path(boxes), config)
+    if given is not None:
+        expect_boxes_in_video(given, video)
+    sampled = _sampled(video, given, fps or (None if given else DEFAULT_FPS))
+    faster_rcnn = load_detector(detector).to(target)
+    model = folded_if_unmodified(model.to(target))
     with atomic(folder) as partial, inference(target, precision):
         (partial / "frames").mkdir(parents=True)
         graphs: list[dict[str, Any]] = []
         context: list[Detections] = []
         while chunk := list(islice(sampled, max(_CHUNK_FRAMES, config.window))):
             seen = context + [
-                observe(eyes, frame.pixels, given and given[number], config.protocol, False, config.short_side)  # type: ignore[arg-type]
+                observe(
+                    faster_rcnn,
+                    frame.pixels,
+                    given[number] if given else None,
+                    config.protocol,
+                    False,
+                    config.short_side,
+                )
                 for number, frame in chunk
             ]
             (graph,) = predict(model, [Scene(in_sequence(seen))])
@@ -90,8 +104,10 @@ def scene_graphs(
     return {"folder": str(folder), **header, "frames": len(graphs), "relations": relations}
 
 
-def _sampled(video: Any, given: Mapping[int, Given] | None, fps: float | None) -> Iterator[tuple[int, Frame]]:
-    start, last_period, number = None, -1, 0
+def _sampled(
+    video: str | os.PathLike[str], given: Mapping[int, Given] | None, fps: float | None
+) -> Iterator[tuple[int, Frame]]:
+    start, last_period = None, -1
     for number, frame in enumerate(tracked(iter_frames(video), "Reading the video", count_frames(video))):
         if given is None or number in given:
             if fps is not None and frame.seconds is not None:
@@ -101,8 +117,6 @@ def _sampled(video: Any, given: Mapping[int, Given] | None, fps: float | None) -
                     continue
                 last_period = period
             yield number, frame
-    if given and max(given) > number:
-        raise ValueError(f"there are boxes for frame {max(given)}, but {video} ends at frame {number}")
 
 
 def _described(graph: Graph, frame: int, constraint: str, config: STKETConfig) -> dict[str, Any]:

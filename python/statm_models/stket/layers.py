@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from statm_kernels import ragged_attention
 from statm_kernels.ops.linear import Linear, linear
+from statm_kernels.ops.relu import then_relu
 from statm_kernels.stock import is_stock
 from statm_models.stket.config import STKETConfig
 from statm_models.stket.groups import Groups
@@ -52,7 +53,7 @@ class Layer(nn.Module):
             attended = ragged_attention(q, k, v, q_offsets, offsets, dropout_p=dropout_p).flatten(1)
         x = self.norm(taken(tokens, wanted) + self.dropout(self.out(attended)))
         if self.up is not None and self.down is not None:
-            x = x + self.dropout(self.down(self.dropout(self.up(x).relu())))
+            x = x + self.dropout(self.down(self.dropout(then_relu(self.up, x))))
         return self.closing_norm(x)
 
     def _for_single_queries(

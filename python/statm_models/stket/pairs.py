@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import then_relu
 from statm_models.stket.config import PERSON, UNION_SIDE, STKETConfig
 from statm_models.stket.groups import on_device
 from statm_models.stket.layers import batch_norm_by_video
@@ -51,4 +52,4 @@ class PairEncoder(nn.Module):
         return torch.cat(parts, dim=1)
 
     def _normed(self, layer: int, x: Tensor, rows: Rows) -> Tensor:
-        return batch_norm_by_video(self.mask_norms[layer], self.mask_convs[layer](x).relu(), rows.counts)
+        return batch_norm_by_video(self.mask_norms[layer], then_relu(self.mask_convs[layer], x), rows.counts)

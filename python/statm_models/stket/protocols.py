@@ -79,7 +79,7 @@ def in_sequence(frames: Iterable[Detections]) -> Detections:
 
 def predict(model: STKET, scenes: Sequence[Scene]) -> list[Graph]:
     """In SGCls the model labels the boxes and pairs them. Otherwise they come labelled and paired."""
-    videos = [_classified(model, scene) if model.config.protocol == "sgcls" else _as_given(scene) for scene in scenes]
+    videos = [_classified(model, scene) if model.config.protocol == "sgcls" else scene.as_given() for scene in scenes]
     out = model(videos)
     graphs = []
     for video, scores in zip(videos, out.scores.cpu().split(out.counts), strict=True):
@@ -89,11 +89,10 @@ def predict(model: STKET, scenes: Sequence[Scene]) -> list[Graph]:
     return graphs
 
 
-def _as_given(scene: Scene) -> Detections:
-    return scene.annotated()[0] if scene.truth is not None and scene.aligned else scene.detections
-
-
 def _classified(model: STKET, scene: Scene) -> Detections:
     probs = model.classifier([scene.detections])[:, 1:].float().softmax(dim=1).cpu().numpy()
     labels, scores, pairs = map(torch.from_numpy, label(probs, scene.detections.box_frame.numpy(), True))
+    # A held-out training video may have only its annotated pairs. Any other pair would be a miss, and is left out.
+    known = scene.pair_rows()
+    pairs = pairs[torch.tensor([frozenset(pair) in known for pair in pairs.tolist()], dtype=torch.bool)]
     return replace(scene.with_pairs(pairs), labels=labels, object_scores=scores)

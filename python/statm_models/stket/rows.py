@@ -51,6 +51,10 @@ def rows_of(videos: Sequence[Detections], config: STKETConfig) -> Rows:
     return Rows(counts, np.concatenate(pairs) + starts[owner, None], boxes, frame, time, label, score)
 
 
+def expect_video_fits(video: Detections, config: STKETConfig) -> None:
+    _checked(video, config)
+
+
 def _checked(video: Detections, config: STKETConfig) -> tuple[np.ndarray, ...]:
     expect_shape("features", video.features, "KC", (None, config.feature_dim))
     expect_shape("union_features", video.union_features, "RCHW", (None, config.union_channels, None, None))

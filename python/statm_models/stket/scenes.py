@@ -1,26 +1,31 @@
 """A split's scenes: from a user's own detections, or from Action Genome through the detector and a cache."""
 
 import hashlib
+import os
 import random
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from statm_models.data.action_genome import Annotated, is_action_genome, read_split
+from statm_models.data.action_genome import Annotated, expect_frames, is_action_genome, read_frames, read_split
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES
-from statm_models.data.video import read_video
-from statm_models.files import existing
+from statm_models.files import content_digest, existing
 from statm_models.progress import log, tracked
 from statm_models.stket.config import UNION_SIDE, STKETConfig
 from statm_models.stket.protocols import Given, in_sequence, observe
-from statm_models.stket.scene import FORMAT_VERSION, Scene, read_arrays, read_scene, write_scene
+from statm_models.stket.scene import FORMAT_VERSION, Scene, read_scene, write_scene
 from statm_models.weights.load import load_detector
+
+if TYPE_CHECKING:
+    from statm_models.stket.detector import Detector
+
+DetectorFile = str | os.PathLike[str] | None
 
 # A guess, for the disk cost of SGDet. It is stated as one.
 _DETECTIONS_PER_FRAME = 10
@@ -35,27 +40,27 @@ class Split(ABC):
     def files(self, indices: Sequence[int], training: bool) -> list[Path]:
         """Of those videos, each readable by `read_scene`."""
 
+    @abstractmethod
     def scene(self, index: int) -> Scene:
         """For testing."""
-        return read_scene(self.files([index], training=False)[0])
+
+    @abstractmethod
+    def content(self) -> str:
+        """A digest of all the bytes that the scenes are made from."""
 
 
 def open_split(
-    data: str, split: str, config: STKETConfig, detector: Any, cache: Path | None, device: torch.device
+    data: str, split: str, config: STKETConfig, detector: DetectorFile, cache: Path | None, device: torch.device
 ) -> Split:
     root = existing(data)
     if is_action_genome(root):
         return ActionGenome(root, split, config, detector, cache, device)
-    return OwnDetections(root, split)
-
-
-def row_labels_and_targets(file: Path) -> tuple[np.ndarray, np.ndarray]:
-    labels, pairs, targets = read_arrays(file, "labels", "pairs", "targets").values()
-    return labels[pairs.reshape(-1, 2)[: len(targets), 1].astype(np.int64)], targets
+    return OwnDetections(root, split, config)
 
 
 class OwnDetections(Split):
-    def __init__(self, root: Path, split: str) -> None:
+    def __init__(self, root: Path, split: str, config: STKETConfig) -> None:
+        self._config = config
         self._files = sorted(file for file in (root / split).glob("*.npz") if not file.name.startswith("."))
         if not self._files:
             raise ValueError(f"{root}: holds neither Action Genome's annotations nor detections as {split}/*.npz")
@@ -68,6 +73,12 @@ class OwnDetections(Split):
     def files(self, indices: Sequence[int], training: bool) -> list[Path]:
         return [self._files[index] for index in indices]
 
+    def scene(self, index: int) -> Scene:
+        return read_scene(self._files[index], self._config)
+
+    def content(self) -> str:
+        return content_digest(self._files)
+
 
 def expect_detector_fits(config: STKETConfig) -> None:
     if (config.feature_dim, config.union_channels, config.object_classes) != (2048, 1024, len(OBJECTS) + 1):
@@ -76,7 +87,13 @@ def expect_detector_fits(config: STKETConfig) -> None:
 
 class ActionGenome(Split):
     def __init__(
-        self, root: Path, split: str, config: STKETConfig, detector: Any, cache: Path | None, device: torch.device
+        self,
+        root: Path,
+        split: str,
+        config: STKETConfig,
+        detector: DetectorFile,
+        cache: Path | None,
+        device: torch.device,
     ) -> None:
         if detector is None:
             raise ValueError("Action Genome needs the detector's weights; give faster_rcnn_ag.pth as the detector")
@@ -87,10 +104,8 @@ class ActionGenome(Split):
         self._videos = read_split(root, split, drop_small=config.protocol != "predcls")
         if not self._videos:
             raise ValueError(f"{root}: has no usable video in its {split} split")
-        for folder in (video.frames[0].parent for video in self._videos if not video.frames[0].parent.is_dir()):
-            raise FileNotFoundError(
-                f"{folder}: no such folder; Action Genome's own tool dumps the frames of its videos"
-            )
+        for video in tracked(self._videos, "Checking the frames", len(self._videos)):
+            expect_frames(video)
         with self._weights.open("rb") as file:
             self._digest = hashlib.file_digest(file, "sha256").hexdigest()
         self.names, self.description = (
@@ -100,11 +115,12 @@ class ActionGenome(Split):
         self.fingerprint = repr([self._key(video, True) for video in self._videos])
 
     def scene(self, index: int) -> Scene:
-        return (
-            self._observed(self._videos[index], False)
-            if self._cache is None
-            else read_scene(self._cached(index, False))
-        )
+        if self._cache is None:
+            return self._observed(self._videos[index], False)
+        return read_scene(self._cached(index, False), self._config)
+
+    def content(self) -> str:
+        return hashlib.sha256(repr((self.fingerprint, self._frame_digests)).encode()).hexdigest()
 
     def files(self, indices: Sequence[int], training: bool) -> list[Path]:
         assert self._cache is not None
@@ -127,10 +143,16 @@ class ActionGenome(Split):
         return [self._path(index, training) for index in indices]
 
     @cached_property
-    def _detector(self) -> Any:
+    def _frame_digests(self) -> list[str]:
+        videos = tracked(self._videos, "Hashing the frames", len(self._videos))
+        return [content_digest(video.frames) for video in videos]
+
+    @cached_property
+    def _detector(self) -> "Detector":
         return load_detector(self._weights).to(self._device)
 
     def _key(self, video: Annotated, training: bool) -> str:
+        """Of all but the frames' content. Runs store a digest of these keys, so they must not change."""
         config = self._config
         mode = config.protocol, training or config.protocol == "predcls", config.short_side, FORMAT_VERSION
         arrays = b"".join(x.tobytes() for x in video.truth if x is not None)
@@ -140,7 +162,9 @@ class ActionGenome(Split):
 
     def _path(self, index: int, training: bool) -> Path:
         assert self._cache is not None
-        return self._cache / f"{self.names[index]}-{self._key(self._videos[index], training)}.npz"
+        video = self._videos[index]
+        source = repr((self._key(video, training), self._frame_digests[index], video.sizes))
+        return self._cache / f"{video.name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}.npz"
 
     def _cached(self, index: int, training: bool) -> Path:
         if not (path := self._path(index, training)).exists():
@@ -154,8 +178,8 @@ class ActionGenome(Split):
             for t in range(len(video.frames))
         )
         frames = (
-            observe(self._detector, read_video(file)[0], given, config.protocol, training, config.short_side)
-            for file, given in zip(video.frames, givens, strict=True)
+            observe(self._detector, frame, given, config.protocol, training, config.short_side)
+            for frame, given in zip(read_frames(video), givens, strict=True)
         )
         return Scene(in_sequence(frames), truth, aligned=training or config.protocol != "sgdet")
 
