@@ -14,7 +14,7 @@ from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.linear import linear, through
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.ops.time_space.clip import clip_attention
-from statm_kernels.stock import is_stock
+from statm_kernels.stock import expect_readable, expect_writable, is_stock, only_hooks_differ
 
 # The blocks of rows in `in_proj`. They are stored packed, so that a step is one matrix product.
 _Q, _K, _V, _Q_TIME, _K_TIME, _V_TIME, _END = range(7)
@@ -78,12 +78,16 @@ class TimeSpaceAttention(nn.Module):
         expect_probability("dropout", dropout)
         if qkv_dim % heads:
             raise ValueError(f"heads ({heads}) must divide qkv_dim ({qkv_dim})")
-        self.dim, self.heads, self.qkv_dim, self.head_dim = dim, heads, qkv_dim, qkv_dim // heads
+        self.dim, self.heads, self.qkv_dim = dim, heads, qkv_dim
         self.capacity, self.temporal, self.dropout = capacity, temporal, dropout
         self.in_proj = dense(dim, qkv_dim * (_END if temporal else _Q_TIME), bias)
         self.space_out = dense(qkv_dim, dim, bias)
         if temporal:
             self.time_out = dense(qkv_dim, dim, bias)
+
+    @property
+    def head_dim(self) -> int:
+        return self.qkv_dim // self.heads
 
     def forward(
         self,
@@ -95,6 +99,7 @@ class TimeSpaceAttention(nn.Module):
         slot_mask: Tensor | None = None,
         age_codes: Tensor | None = None,
         separate: bool = False,
+        branch: str | None = None,
     ) -> tuple[Any, RingMemory | None]:
         """Remember the frame, then attend. Returns `(time + space, memory)`, or `((time, space), memory)`.
 
@@ -105,11 +110,19 @@ class TimeSpaceAttention(nn.Module):
             slot_mask: bool [B, N]; False hides a slot from the others.
             age_codes: [capacity, D], added to each entry by its age, 0 being the newest, before its projections.
             separate: do not add the branches.
+            branch: "space" or "time" computes that branch alone, from `slots`. "space" leaves the memory as it is.
         """
+        if branch is not None:
+            expect_choice("branch", branch, ("space", "time"))
+            if separate or time_query is not None:
+                raise ValueError("separate and time_query are for both branches together, not for one branch")
+            if branch == "space":
+                return self._space(slots, slot_mask), memory
+            return self._time(slots, memory, entry, slot_mask, age_codes)
         if self.temporal is None:
             if separate or isinstance(memory, RingMemory) or any(x is not None for x in (time_query, entry, age_codes)):
                 raise ValueError("this layer has no temporal attention, so it takes only slots and slot_mask")
-            return self.space(slots, slot_mask=slot_mask), None
+            return self._space(slots, slot_mask), None
         options = self._options(slots, slot_mask, age_codes)
         if time_query is None and entry is None:
             q, k, v, q_time, k_time, v_time = self._project("slots", slots, _Q, _END)
@@ -124,9 +137,9 @@ class TimeSpaceAttention(nn.Module):
 
     def space(self, slots: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
         """The spatial branch alone."""
-        q, k, v = self._project("slots", slots, _Q, _Q_TIME)
-        out = time_space_attention(None, None, None, q, k, v, **self._options(slots, slot_mask, None))
-        return through(self.space_out, out.flatten(2))
+        if only_hooks_differ(self, TimeSpaceAttention):
+            return self(slots, slot_mask=slot_mask, branch="space")[0]
+        return self._space(slots, slot_mask)
 
     def time(
         self,
@@ -138,13 +151,9 @@ class TimeSpaceAttention(nn.Module):
         age_codes: Tensor | None = None,
     ) -> tuple[Tensor, RingMemory]:
         """The temporal branch alone."""
-        if self.temporal is None:
-            raise ValueError("this layer has no temporal attention")
-        options = self._options(slots, slot_mask, age_codes)
-        (out, _), memory = self._attend(
-            memory, self._project_time(slots, slots if entry is None else entry), None, options
-        )
-        return through(self.time_out, out.flatten(2)), memory
+        if only_hooks_differ(self, TimeSpaceAttention):
+            return self(slots, memory, entry=entry, slot_mask=slot_mask, age_codes=age_codes, branch="time")
+        return self._time(slots, memory, entry, slot_mask, age_codes)
 
     def remember(self, entry: Tensor, memory: RingMemory | None = None) -> RingMemory:
         """Add a frame to the memory, and attend to nothing."""
@@ -169,6 +178,8 @@ class TimeSpaceAttention(nn.Module):
     def load_multihead(self, source: nn.MultiheadAttention, branch: str = "space") -> None:
         """Copy the weights of an ordinary self-attention layer into the "space" or the "time" branch."""
         expect_choice("branch", branch, ("space", "time") if self.temporal else ("space",))
+        expect_readable(source, nn.MultiheadAttention)
+        expect_readable(source.out_proj, nn.Linear)
         if source.in_proj_weight is None or source.bias_k is not None or source.add_zero_attn:
             raise ValueError("kdim, vdim, add_bias_kv and add_zero_attn have no counterpart in this layer")
         if (source.embed_dim, source.embed_dim, source.num_heads) != (self.dim, self.qkv_dim, self.heads):
@@ -179,6 +190,8 @@ class TimeSpaceAttention(nn.Module):
         if source.in_proj_bias is not None and self.in_proj.bias is None:
             raise ValueError("the source has biases, but this layer was built with bias=False")
         first, out = (_Q, self.space_out) if branch == "space" else (_Q_TIME, self.time_out)
+        expect_writable(self.in_proj, nn.Linear)
+        expect_writable(out, nn.Linear)
         rows = slice(first * self.qkv_dim, (first + 3) * self.qkv_dim)
         self.in_proj.weight[rows], out.weight[:] = source.in_proj_weight, source.out_proj.weight
         if self.in_proj.bias is not None:
@@ -196,6 +209,26 @@ class TimeSpaceAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, capacity={self.capacity}, temporal={self.temporal!r}, dropout={self.dropout}"
+
+    def _space(self, slots: Tensor, slot_mask: Tensor | None) -> Tensor:
+        q, k, v = self._project("slots", slots, _Q, _Q_TIME)
+        out = time_space_attention(None, None, None, q, k, v, **self._options(slots, slot_mask, None))
+        return through(self.space_out, out.flatten(2))
+
+    def _time(
+        self,
+        slots: Tensor,
+        memory: RingMemory | None,
+        entry: Tensor | None,
+        slot_mask: Tensor | None,
+        age_codes: Tensor | None,
+    ) -> tuple[Tensor, RingMemory]:
+        if self.temporal is None:
+            raise ValueError("this layer has no temporal attention")
+        options = self._options(slots, slot_mask, age_codes)
+        projected = self._project_time(slots, slots if entry is None else entry)
+        (out, _), updated = self._attend(memory, projected, None, options)
+        return through(self.time_out, out.flatten(2)), updated
 
     def _project(self, name: str, x: Tensor, first: int, end: int) -> tuple[Tensor, ...]:
         expect_shape(name, x, "BND", (None, None, self.dim))

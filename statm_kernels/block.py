@@ -1,5 +1,6 @@
 """The STATM predictor block, in every variant of the paper."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from statm_kernels.initializers import dense, layer_norm
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.ops.linear import through
+from statm_kernels.stock import is_stock, only_hooks_differ
+
+_PAPER_QKV_DIM = 128
 
 
 class STATM(nn.Module):
@@ -20,6 +24,7 @@ class STATM(nn.Module):
 
     Args:
         dim, heads, qkv_dim, mlp_dim: the slot width, the heads and their total width, and the MLP's hidden width.
+            `qkv_dim` is by default the paper's 128, or `dim` if `heads` does not divide 128.
         capacity: the frames remembered, the current one included; None keeps all.
         fusion: "t+s" (side by side), "st" (space, then time), "ts" (time, then space) or "none" (space alone).
         temporal: "cs" (a slot sees its own past) or "as" (the past of all slots).
@@ -31,7 +36,7 @@ class STATM(nn.Module):
         self,
         dim: int = 128,
         heads: int = 4,
-        qkv_dim: int = 128,
+        qkv_dim: int | None = None,
         mlp_dim: int = 256,
         capacity: int | None = 24,
         fusion: str = "t+s",
@@ -40,7 +45,9 @@ class STATM(nn.Module):
         residual: str = "per_branch",
     ) -> None:
         super().__init__()
-        expect_positive(mlp_dim=mlp_dim)
+        expect_positive(heads=heads, mlp_dim=mlp_dim)
+        if qkv_dim is None:
+            qkv_dim = dim if _PAPER_QKV_DIM % heads else _PAPER_QKV_DIM
         expect_choice("fusion", fusion, ("t+s", "st", "ts", "none"))
         expect_choice("temporal", temporal, ("cs", "as", None) if fusion == "none" else ("cs", "as"))
         expect_choice("norm", norm, ("post", "pre"))
@@ -85,6 +92,8 @@ class STATM(nn.Module):
     def sequence(self, clip: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
         """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
         expect_clip(clip, self.attention.dim)
+        if only_hooks_differ(self, STATM) or not is_stock(self.attention, TimeSpaceAttention):
+            return self._stepped(clip, 0, slot_mask)
         if fused := plan_for(self, clip, slot_mask):
             if (parts := fused[0].sequence_parts()) > 1:
                 masks = [None] * parts if slot_mask is None else slot_mask.chunk(parts)
@@ -99,20 +108,15 @@ class STATM(nn.Module):
         """The `steps` frames after `clip`, [B, steps, N, D], each prediction being fed back as the next frame."""
         expect_positive(steps=steps)
         expect_clip(clip, self.attention.dim)
+        if only_hooks_differ(self, STATM):
+            return self._stepped(clip, steps - 1, slot_mask)[:, -steps:].contiguous()
         if fused := plan_for(self, clip, slot_mask):
             result = fused[0].rollout(clip, steps, self.capacity, slot_mask, fused[1])
             if result is not None:
                 return result
-        # Like the fused form and `sequence`, this runs neither an overriding `forward` nor hooks on the block itself.
-        memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
         # A frame's keys and values depend on that frame alone, so older frames than the memory holds do not matter.
-        for slots in clip[:, -(self.capacity or clip.shape[1]) :].unbind(1):
-            predicted, memory = STATM.forward(self, slots, memory, slot_mask=slot_mask)
-        future = [predicted]
-        for _ in range(steps - 1):
-            predicted, memory = STATM.forward(self, predicted, memory, slot_mask=slot_mask)
-            future.append(predicted)
-        return torch.stack(future, dim=1)
+        remembered = clip[:, -(self.capacity or clip.shape[1]) :]
+        return self._stepped(remembered, steps - 1, slot_mask)[:, -steps:].contiguous()
 
     def empty_memory(self, slots: Tensor) -> RingMemory:
         """A memory shaped for frames like `slots`; see `TimeSpaceAttention.empty_memory`."""
@@ -120,6 +124,17 @@ class STATM(nn.Module):
 
     def extra_repr(self) -> str:
         return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
+
+    def _stepped(self, clip: Tensor, further: int, slot_mask: Tensor | None) -> Tensor:
+        """The predictions for each frame of `clip`, and then `further` ones that are fed back, a step at a time."""
+        step = self if only_hooks_differ(self, STATM) else partial(STATM.forward, self)
+        memory = None if torch.is_grad_enabled() else RingMemory(self.capacity).stream()
+        predictions: list[Tensor] = []
+        for frame in range(clip.shape[1] + further):
+            slots = clip[:, frame] if frame < clip.shape[1] else predictions[-1]
+            predicted, memory = step(slots, memory, slot_mask=slot_mask)
+            predictions.append(predicted)
+        return torch.stack(predictions, dim=1)
 
     def _composed(
         self, slots: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
@@ -144,15 +159,15 @@ class STATM(nn.Module):
         return norm(x) if norm is not None and self.norm == "post" else x
 
     def _space(self, x: Tensor, slot_mask: Tensor | None) -> Tensor:
-        return self._after(
-            self.space_norm, x + self.attention.space(self._before(self.space_norm, x), slot_mask=slot_mask)
-        )
+        space, _ = self.attention(self._before(self.space_norm, x), slot_mask=slot_mask, branch="space")
+        return self._after(self.space_norm, x + space)
 
     def _time(
         self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
     ) -> tuple[Tensor, RingMemory]:
-        time, memory = self.attention.time(self._before(self.time_norm, x), memory, entry=entry, slot_mask=slot_mask)
-        return self._after(self.time_norm, x + time), memory
+        query = self._before(self.time_norm, x)
+        time, updated = self.attention(query, memory, entry=entry, slot_mask=slot_mask, branch="time")
+        return self._after(self.time_norm, x + time), updated
 
     def _side_by_side(
         self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None

@@ -18,7 +18,7 @@ from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.linear import through
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
 from statm_kernels.ops.slot_round.op import OP as ROUND
-from statm_kernels.stock import is_stock
+from statm_kernels.stock import expect_readable, is_stock, is_stock_with_bias
 
 # From slots, and whether masks are wanted, to the updated slots and then the masks.
 _Round = Callable[[Tensor, bool], Sequence[Tensor]]
@@ -35,25 +35,30 @@ class _GRU(nn.Module):
         for gate in self.from_state.weight.detach().chunk(3):
             nn.init.orthogonal_(gate)
 
-    def forward(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
-        """`projection` is the weight of a linear layer that `inputs` have yet to pass through."""
-        state_bias = functional.pad(self.state_bias, (3 * state.shape[-1] - len(self.state_bias), 0))
-        if not self.is_stock():
-            inputs = inputs if projection is None else functional.linear(inputs, projection)
-            given, held = self.from_input(inputs).chunk(3, -1), (self.from_state(state) + state_bias).chunk(3, -1)
-            candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
-            return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
-        weight, inputs = self.from_input.weight, inputs.flatten(0, 1)
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        """The next state, [rows, dim], from `inputs`, [rows, input_dim]."""
+        if self.has_stock_layers():
+            return self.after_projection(inputs, state, None)
+        given = self.from_input(inputs).chunk(3, -1)
+        held = (self.from_state(state) + self._padded_state_bias(state)).chunk(3, -1)
+        candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
+        return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
+
+    def after_projection(self, inputs: Tensor, state: Tensor, projection: Tensor | None) -> Tensor:
+        """`forward` on stock layers. `projection` is the weight of a linear layer that `inputs` pass through first."""
+        weight = self.from_input.weight
         if projection is not None and _merges(len(inputs), projection, weight):
             weight = weight @ projection
         elif projection is not None:
             inputs = functional.linear(inputs, projection)
-        return torch.gru_cell(
-            inputs, state.flatten(0, 1), weight, self.from_state.weight, self.from_input.bias, state_bias
-        ).view(state.shape)
+        biases = self.from_input.bias, self._padded_state_bias(state)
+        return torch.gru_cell(inputs, state, weight, self.from_state.weight, *biases)
 
-    def is_stock(self) -> bool:
-        return is_stock(self.from_input, nn.Linear) and is_stock(self.from_state, nn.Linear)
+    def has_stock_layers(self) -> bool:
+        return is_stock_with_bias(self.from_input, nn.Linear) and _is_bare_matmul(self.from_state)
+
+    def _padded_state_bias(self, state: Tensor) -> Tensor:
+        return functional.pad(self.state_bias, (3 * state.shape[-1] - len(self.state_bias), 0))
 
     def fewest_weights(self) -> tuple[Tensor, ...]:
         """The input's weight and bias, the state's weight, and the candidate's bias."""
@@ -62,6 +67,15 @@ class _GRU(nn.Module):
             merged = bias + functional.pad(state_bias[:-dim], (0, dim))
             return self.from_input.weight, merged, self.from_state.weight, state_bias[-dim:]
         return self.from_input.weight, bias, self.from_state.weight, state_bias
+
+
+def _is_bare_matmul(layer: nn.Module) -> bool:
+    return is_stock(layer, nn.Linear) and layer.bias is None
+
+
+def _is_stock_norm(norm: nn.Module) -> bool:
+    """Whether it is the norm that the kernels compute: over the last axis, with a weight and a bias."""
+    return isinstance(norm, nn.LayerNorm) and is_stock_with_bias(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1
 
 
 def _merges(rows: int, first: Tensor, second: Tensor) -> bool:
@@ -144,6 +158,7 @@ class SlotAttention(nn.Module):
         """
         if options.keys() & {"mlp_dim", "bias", "gate_biases", "norm_eps"}:
             raise TypeError("mlp_dim, the biases and norm_eps follow from the parts; pass the MLP itself as mlp")
+        expect_readable(gru, nn.GRUCell)
         layer = cls(
             query.in_features,
             key.in_features,
@@ -202,7 +217,7 @@ class SlotAttention(nn.Module):
         if slots.dtype != torch.float32 or autocast_dtype("cpu") or not slots.numel() or not self._folds():
             return None
         norm, feature_norm, gru = self.slot_norm, self.feature_norm, self.gru
-        if not (is_stock(norm, nn.LayerNorm) and norm.bias is not None and is_stock(gru, _GRU) and gru.is_stock()):
+        if not (_is_stock_norm(norm) and self._has_stock_gru() and self.key.out_features == self.value.out_features):
             return None
         weights = (
             *(norm.weight, norm.bias, feature_norm.weight, feature_norm.bias),
@@ -232,15 +247,25 @@ class SlotAttention(nn.Module):
                 queries = query(normed) @ key.weight if folds else query(normed)
             found = slot_attention(queries, slot_mask=slot_mask, return_masks=return_masks, **options)
             means, *masks = found if return_masks else [found]
-            return self.gru(means, slots, value.weight if folds else None), *masks
+            return self._update(slots, means, value.weight if folds else None), *masks
 
         return attend
 
+    def _update(self, slots: Tensor, means: Tensor, value_weight: Tensor | None) -> Tensor:
+        """The GRU's step. `value_weight` is given if `means` are of features, and have yet to be projected."""
+        inputs, state = means.flatten(0, 1), slots.flatten(0, 1)
+        if self._has_stock_gru():
+            return self.gru.after_projection(inputs, state, value_weight).view(slots.shape)
+        inputs = inputs if value_weight is None else functional.linear(inputs, value_weight)
+        return self.gru(inputs, state).view(slots.shape)
+
+    def _has_stock_gru(self) -> bool:
+        return is_stock(self.gru, _GRU) and self.gru.has_stock_layers()
+
     def _folds(self) -> bool:
         """Folding reads the weights of these layers and does not call them, so they must be stock ones."""
-        norm, projections = self.feature_norm, (self.query, self.key, self.value)
-        plain = all(is_stock(layer, nn.Linear) and layer.bias is None for layer in projections)
-        return plain and is_stock(norm, nn.LayerNorm) and norm.bias is not None and self.input_dim <= MAX_WIDTH
+        bare = all(_is_bare_matmul(layer) for layer in (self.query, self.key, self.value))
+        return bare and _is_stock_norm(self.feature_norm) and self.input_dim <= MAX_WIDTH
 
     def extra_repr(self) -> str:
         return f"iterations={self.iterations}, epsilon_on={self.epsilon_on!r}"

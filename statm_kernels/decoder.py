@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from statm_kernels import backend
-from statm_kernels.image_layers import Conv, PositionEmbedding
+from statm_kernels.image_layers import Conv, DoublingConv, PositionEmbedding
 from statm_kernels.initializers import dense
 from statm_kernels.mixture import MixtureDecoder
 from statm_kernels.ops.checks import expect_choice, expect_positive
-from statm_kernels.ops.convolution import CHANNEL_STEP, conv, doubling_conv, in_float32_if_faster
+from statm_kernels.ops.convolution import CHANNEL_STEP, in_float32_if_faster
 from statm_kernels.ops.linear import linear
 from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH
+from statm_kernels.ops.relu import then_relu
+from statm_kernels.stock import expect_readable, expect_writable, is_stock, is_stock_with_bias
 
 _KERNEL = 5
 
@@ -33,7 +34,7 @@ def _widened(weights: list[Tensor], more: int) -> list[Tensor]:
 class BroadcastDecoder(MixtureDecoder):
     """Tiles each slot over a small grid, adds a position embedding, and grows that to the frame with 5x5 convolutions.
 
-    Under `use_backend("reference")` it runs as just described, on all slots at once.
+    If a layer has been edited, and under `use_backend("reference")`, it runs as just described, on all slots at once.
 
     Args:
         dim: the slot width D.
@@ -63,22 +64,29 @@ class BroadcastDecoder(MixtureDecoder):
         super().__init__(dim, size, channels)
         self.strides, self.style = tuple(strides), style
         self.position = PositionEmbedding(size // growth, dim, style=style)
-        # They hold weights, and are never called.
-        self.convs: Any = nn.ModuleList(Conv(hidden if i else dim, hidden, _KERNEL) for i in range(len(strides)))
+        self.convs: Any = nn.ModuleList()
+        for stride in strides:
+            inputs = hidden if self.convs else dim
+            late = style == "flax"
+            self.convs.append(Conv(inputs, hidden, _KERNEL) if stride == 1 else DoublingConv(inputs, hidden, late))
         self.readout = dense(hidden, 1 + channels)
 
     @torch.no_grad()
     def load_layers(self, position: nn.Linear, convs: Sequence[nn.Module], readout: nn.Conv2d, logit: int = -1) -> None:
         """Copy an ordinary PyTorch decoder into one of style "torch". `logit` is the readout's mask channel."""
+        for source in (position, *convs, readout):
+            expect_readable(source, nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+        for own in (self.position.project, *self.convs, self.readout):
+            expect_writable(own, nn.Linear, Conv, DoublingConv)
         weights = {"position.project.weight": position.weight, "position.project.bias": position.bias}
         for number, (layer, stride) in enumerate(zip(convs, self.strides, strict=True)):
             transposed = isinstance(layer, nn.ConvTranspose2d)
             usual = (layer.stride, layer.padding, layer.dilation) == ((stride,) * 2, (2, 2), (1, 1))
             if self.style != "torch" or not usual or layer.output_padding != (stride - 1,) * 2:
                 raise ValueError(f'{layer} does not pad as layer {number} of a decoder of style "torch" does')
-            source: Any = layer
-            weight = source.weight.transpose(0, 1).flip(2, 3) if transposed else source.weight
-            weights |= {f"convs.{number}.weight": weight, f"convs.{number}.bias": source.bias}
+            conv: Any = layer
+            weight = conv.weight.transpose(0, 1).flip(2, 3) if transposed else conv.weight
+            weights |= {f"convs.{number}.weight": weight, f"convs.{number}.bias": conv.bias}
         order = list(range(readout.out_channels))
         order.insert(0, order.pop(logit))
         final: Any = readout
@@ -87,6 +95,24 @@ class BroadcastDecoder(MixtureDecoder):
             if weights[name] is None or weights[name].shape != parameter.shape:
                 raise ValueError(f"the layers' {name} must have shape {list(parameter.shape)}")
         self.load_state_dict(weights)
+
+    def has_stock_layers(self) -> bool:
+        if not (is_stock(self.position, PositionEmbedding) and is_stock(self.position.project, nn.Linear)):
+            return False
+        if not is_stock_with_bias(self.readout, nn.Linear) or len(self.convs) != len(self.strides):
+            return False
+        hidden = self.readout.in_features
+        return all(
+            is_stock_with_bias(conv, Conv if stride == 1 else DoublingConv)
+            and conv.weight.shape == (hidden, hidden if number else self.dim, _KERNEL, _KERNEL)
+            for number, (conv, stride) in enumerate(zip(self.convs, self.strides, strict=True))
+        )
+
+    def call_layers(self, slots: Tensor) -> Tensor:
+        x = self.position(slots[:, None, None]).permute(0, 3, 1, 2)
+        for conv in self.convs:
+            x = then_relu(conv, x)
+        return self.readout(x.flatten(2).mT).mT
 
     def shared(self) -> list[Tensor]:
         with in_float32_if_faster(self.readout.weight):
@@ -132,12 +158,10 @@ class BroadcastDecoder(MixtureDecoder):
     @property
     def _shortcuts(self) -> bool:
         fits = self.readout.in_features <= MAX_WIDTH and self.readout.out_features <= MAX_OUTPUTS
-        return fits and len(self.strides) > 1 and backend.requested != "reference"
+        return fits and len(self.strides) > 1
 
     def _layer(self, number: int, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        if self.strides[number] == 1:
-            return conv(x, weight, bias, relu=relu)
-        return doubling_conv(x, weight, bias, relu, late=self.style == "flax")
+        return self.convs[number].convolve(x, weight, bias, relu)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, strides={self.strides}, style={self.style!r}"

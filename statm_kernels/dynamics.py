@@ -1,6 +1,7 @@
 """`STATMDynamics`: a stack of time-space layers that predicts slots over long horizons."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from statm_kernels.ops.fused_op import any_needs_grad
 from statm_kernels.ops.linear import Linear
 from statm_kernels.ops.relu import then_relu
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
-from statm_kernels.stock import is_stock
+from statm_kernels.stock import is_stock, is_stock_with_bias, only_hooks_differ
 
 Memories = tuple[RingMemory, ...]
 
@@ -45,6 +46,26 @@ class _Layer(nn.Module):
         x = x + self.dropout(attended)
         hidden = self.dropout(then_relu(self.up, self.mlp_norm(x)))
         return x + self.dropout(self.down(hidden)), memory
+
+    def is_fusable(self, dim: int, mlp_dim: int) -> bool:
+        """Whether its parts are those that it was built with, of these widths, and drop nothing."""
+        parts, dropout, attention = self._modules, self.dropout, self.attention
+        return (
+            is_stock(dropout, nn.Dropout)
+            and not (dropout.training and dropout.p)
+            and not (attention.training and attention.dropout)
+            and attention.temporal == "cs"
+            and attention.head_dim <= MAX_WIDTH
+            and _is_fusable(attention.in_proj, nn.Linear, 6 * dim, dim)
+            and all(_is_fusable(attention._modules[name], nn.Linear, dim, dim) for name in ("space_out", "time_out"))
+            and all(_is_fusable(parts[name], nn.LayerNorm, dim) for name in ("norm", "mlp_norm"))
+            and _is_fusable(self.up, Linear, mlp_dim, dim)
+            and _is_fusable(self.down, Linear, dim, mlp_dim)
+        )
+
+
+def _is_fusable(layer: Any, kind: type, *weight_shape: int) -> bool:
+    return is_stock_with_bias(layer, kind) and layer.weight.shape == weight_shape
 
 
 class STATMDynamics(nn.Module):
@@ -90,13 +111,15 @@ class STATMDynamics(nn.Module):
     def forward(self, slots: Tensor, memory: Memories | None = None) -> tuple[Tensor, Memories]:
         """One frame, [B, N, D], as for `STATM`. The memory is a ring for each layer."""
         expect_shape("slots", slots, "BND", (None, None, self.slot_dim))
-        return self._step(slots, memory or (None,) * len(self.layers), self._codes())
+        return self._step(slots, memory or (None,) * len(self.layers), self._codes(slots))
 
     def rollout(self, clip: Tensor, steps: int) -> Tensor:
         """The `steps` frames after `clip`, [B, T, N, D], each prediction being fed back: [B, steps, N, D]."""
         expect_positive(steps=steps)
         expect_clip(clip, self.slot_dim)
-        clip, codes = clip[:, -self.capacity :], self._codes()
+        if only_hooks_differ(self, STATMDynamics) or not self._has_stock_layers():
+            return self._stepped(clip, steps)
+        clip, codes = clip[:, -self.capacity :], self._codes(clip)
         if self._runs_fused(clip):
             from statm_kernels.ops.dynamics_cpp import rollout
 
@@ -112,8 +135,26 @@ class STATMDynamics(nn.Module):
             future.append(predicted)
         return torch.stack(future[1:], dim=1)
 
-    def _codes(self) -> Tensor | None:
-        return age_codes(self.capacity, self.dim, self.embed.weight) if self.ages else None
+    def _stepped(self, clip: Tensor, steps: int) -> Tensor:
+        """`rollout` with a whole step for every frame, since an edited layer may remember anything."""
+        step = self if only_hooks_differ(self, STATMDynamics) else partial(STATMDynamics.forward, self)
+        memory = None
+        for slots in clip[:, :-1].unbind(1):
+            _, memory = step(slots, memory)
+        future = [clip[:, -1]]
+        for _ in range(steps):
+            predicted, memory = step(future[-1], memory)
+            future.append(predicted)
+        return torch.stack(future[1:], dim=1)
+
+    def _has_stock_layers(self) -> bool:
+        """Whether every layer remembers the projections of the same normalised frames, and nothing else."""
+        if not all(is_stock(layer, _Layer) and is_stock(layer.attention, TimeSpaceAttention) for layer in self.layers):
+            return False
+        return len({layer.attention.capacity for layer in self.layers}) == 1
+
+    def _codes(self, slots: Tensor) -> Tensor | None:
+        return age_codes(self.capacity, self.dim, slots) if self.ages else None
 
     def _step(self, slots: Tensor, memory: tuple, codes: Tensor | None) -> tuple[Tensor, Memories]:
         x = frame = self.embed(slots)
@@ -124,13 +165,16 @@ class STATMDynamics(nn.Module):
         return self.out(x), tuple(rings)
 
     def _runs_fused(self, clip: Tensor) -> bool:
-        """Inference on a CPU, with no part replaced or hooked."""
-        weights = list(self.parameters())
-        if not runs_on_cpp(clip, *weights) or any_needs_grad([clip, *weights]):
+        """Inference on a CPU, with no part edited. The layers themselves are known to be stock."""
+        if not runs_on_cpp(clip) or clip.shape[2] > MAX_SLOTS:
             return False
-        kinds = (_Layer, TimeSpaceAttention, Linear, nn.Linear, nn.LayerNorm, nn.Dropout, nn.ModuleList)
-        parts: Any = list(self.modules())[1:]
-        stock = all(type(part) in kinds and is_stock(part, type(part)) for part in parts)
-        drops = any(part.training and (getattr(part, "p", 0) or vars(part).get("dropout")) for part in parts)
-        fits = clip.shape[2] <= MAX_SLOTS and self.layers[0].attention.head_dim <= MAX_WIDTH
-        return stock and fits and not drops and all(weight.is_contiguous() for weight in weights)
+        weights = list(self.parameters())
+        if not runs_on_cpp(*weights) or any_needs_grad([clip, *weights]):
+            return False
+        dim, mlp_dim = self.dim, getattr(self.layers[0].up, "out_features", 0)
+        return (
+            _is_fusable(self.embed, Linear, dim, self.slot_dim)
+            and _is_fusable(self.out, Linear, self.slot_dim, dim)
+            and all(layer.is_fusable(dim, mlp_dim) for layer in self.layers)
+            and all(weight.is_contiguous() for weight in weights)
+        )

@@ -20,6 +20,7 @@ from statm_kernels.ops.layout_cache import LayoutCache, Tensors, autocast_dtype
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.stock import is_stock
 
+_PROJECTIONS = ("in_proj", "space_out", "time_out")
 _NORMS = ("space_norm", "mlp_norm", "time_norm", "memory_norm")
 _CPU_ROWS_AT_ONCE = 8192
 _plans = LayoutCache()
@@ -49,14 +50,15 @@ def stock_weights(block: Any) -> tuple[list[Tensor | None], tuple] | None:
     attention, mlp = parts["attention"], parts["mlp"]
     if not (is_stock(attention, TimeSpaceAttention) and is_stock(mlp, nn.Sequential)):
         return None
-    if attention.temporal != "cs" or attention.dropout or len(attention._modules) != 3 or len(mlp._modules) != 3:
+    if attention.temporal != "cs" or attention.dropout or len(mlp._modules) != 3:
         return None
     up, activation, down = mlp._modules.values()
     if not is_stock(activation, nn.ReLU):
         return None
     weights: list[Tensor | None] = []
+    linears = (*map(attention._modules.get, _PROJECTIONS), up, down)
     eps = getattr(parts["space_norm"], "eps", None)
-    for kind, layers in ((nn.Linear, (*attention._modules.values(), up, down)), (nn.LayerNorm, map(parts.get, _NORMS))):
+    for kind, layers in ((nn.Linear, linears), (nn.LayerNorm, map(parts.get, _NORMS))):
         for layer in layers:
             if layer is None:
                 weights += (None, None)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_kernels.initializers import dense, lecun_normal_
-from statm_kernels.ops.convolution import conv
+from statm_kernels.ops.convolution import conv, doubling_conv
 
 
 class Conv(nn.Module):
@@ -32,6 +32,17 @@ class Conv(nn.Module):
         return f"{inputs}, {outputs}, kernel={kernel}, stride={self.stride}"
 
 
+class DoublingConv(Conv):
+    """A transposed 5x5 convolution of stride 2. `late` is as for `doubling_conv`."""
+
+    def __init__(self, inputs: int, outputs: int, late: bool) -> None:
+        super().__init__(inputs, outputs, kernel=5, stride=2)
+        self.late = late
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+        return doubling_conv(x, weight, bias, relu, self.late)
+
+
 def position_grid(side: int, device: torch.device | None = None) -> Tensor:
     """(row, column) coordinates from -1 to 1, both ends included: [side, side, 2]."""
     axis = torch.linspace(-1, 1, side, device=device)
@@ -45,15 +56,24 @@ class PositionEmbedding(nn.Module):
     style, "centres", puts the column first and takes each cell's centre.
     """
 
-    grid: Tensor
-
     def __init__(self, side: int, channels: int, scale: float = 1.0, style: str = "flax") -> None:
         super().__init__()
-        grid = position_grid(side)
-        grid = grid.flip(2) * (1 - 1 / side) if style == "centres" else grid
-        grid = grid if style == "flax" else torch.cat([1 + grid, 1 - grid], dim=2) / 2
-        self.register_buffer("grid", scale * grid, persistent=False)
-        self.project = dense(grid.shape[2], channels)
+        self.side, self.scale, self.style = side, scale, style
+        self.project = dense(2 if style == "flax" else 4, channels)
+
+    @property
+    def grid(self) -> Tensor:
+        """The positions, [side, side, 2 or 4], in the weights' dtype."""
+        return self._positions(next(self.parameters()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.project(self.grid)
+        return x + self.project(self._positions(x))
+
+    def _positions(self, like: Tensor) -> Tensor:
+        """Computed at every call: no state dict would fill a buffer again after `to_empty`."""
+        grid = position_grid(self.side, like.device)
+        if self.style == "centres":
+            grid = grid.flip(2) * (1 - 1 / self.side)
+        if self.style != "flax":
+            grid = torch.cat([1 + grid, 1 - grid], dim=2) / 2
+        return (grid if self.scale == 1 else self.scale * grid).to(like.dtype)

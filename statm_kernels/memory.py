@@ -130,7 +130,10 @@ class RingMemory:
         if mask is None:  # nothing of the old clip is left, so let go of its graph and of its length
             batch, _, slots, heads, width = keys.shape
             return self.empty(batch, slots, heads, width, self.capacity, dtype=keys.dtype, device=keys.device)
-        memory = self._holding(keys, values, cleared)
+        length = keys.shape[1]
+        if self.capacity is None and len(count) and not (torch.compiler.is_compiling() or is_transformed()):
+            length = int(cleared.max())  # every step lengthens an unlimited ring, so drop what no sample holds
+        memory = self._holding(keys[:, :length].contiguous(), values[:, :length].contiguous(), cleared)
         memory._written_without_grad = self._written_without_grad or (
             keys.requires_grad and not torch.is_grad_enabled()
         )

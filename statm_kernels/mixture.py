@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from statm_kernels import backend
 from statm_kernels.ops.checks import expect_shape
 from statm_kernels.ops.chunked_sum import chunked_sum
+from statm_kernels.stock import only_hooks_differ
 
 # Slots x pixels decoded at once. On a CPU a layer's output then stays near the cache; a GPU needs more to be busy.
 _CHUNK_PIXELS = {"cpu": 1 << 17, "other": 1 << 21}
@@ -18,6 +19,7 @@ class _Chunk(NamedTuple):
     frames: slice
     size: int  # the slots that are decoded
     places: Tensor  # [frames, N]: for each slot, which of those it is
+    has_copies: bool  # whether two slots may have the same place
 
 
 class MixtureDecoder(nn.Module):
@@ -25,18 +27,28 @@ class MixtureDecoder(nn.Module):
 
     Slots are [..., N, D]. `absent`, bool and broadcastable to [..., N], marks slots that are copies of their frame's
     slot 0, as those of absent objects are. They tie with it exactly, and it gets their gradients.
+
+    Chunks need the layers' weights. If a layer has been edited, all slots go through the layers at once instead.
     """
 
     def __init__(self, dim: int, size: int, channels: int) -> None:
         super().__init__()
         self.dim, self.size, self.channels = dim, size, channels
 
+    def has_stock_layers(self) -> bool:
+        """Whether `decode` computes what `call_layers` does."""
+        raise NotImplementedError
+
+    def call_layers(self, slots: Tensor) -> Tensor:
+        """[S, D] to [S, 1 + channels, size * size], the mask's logit first, by calling every layer."""
+        raise NotImplementedError
+
     def shared(self) -> list[Tensor]:
         """All that `decode` needs of the weights. It is computed once for all chunks."""
         raise NotImplementedError
 
     def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
-        """[S, D] to [S, outputs, size * size]: the mask's logit, and then the first channels."""
+        """The first `outputs` planes of `call_layers`, from the weights alone."""
         raise NotImplementedError
 
     def forward(self, slots: Tensor, absent: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -46,11 +58,15 @@ class MixtureDecoder(nn.Module):
         return masks, image
 
     def masks(self, slots: Tensor, absent: Tensor | None = None) -> Tensor:
+        if only_hooks_differ(self, MixtureDecoder):
+            return self(slots, absent)[0]
         return self._collected((_mixed(decoded)[:1] for decoded in self._decoded(slots, absent, 1)), slots)[0]
 
     @torch.no_grad()
     def labels(self, slots: Tensor, absent: Tensor | None = None) -> Tensor:
         """Each pixel's slot, [..., size, size]. A tie goes to the lowest."""
+        if only_hooks_differ(self, MixtureDecoder):
+            return self(slots, absent)[0].max(dim=-3).indices
         parts = ([decoded[:, :, 0].max(dim=1).indices] for decoded in self._decoded(slots, absent, 1))
         return self._collected(parts, slots)[0]
 
@@ -65,26 +81,39 @@ class MixtureDecoder(nn.Module):
         if target.shape != (*slots.shape[:-2], self.channels, self.size, self.size):
             expected = [*slots.shape[:-2], self.channels, self.size, self.size]
             raise ValueError(f"target must have shape {expected}, got {list(target.shape)}")
-        (rows, chunks), target = self._chunks(slots, absent), target.detach().reshape(-1, self.channels, self.size**2)
+        target = target.detach().reshape(-1, self.channels, self.size**2)
         counted = None if counted is None else counted.expand(slots.shape[:-2]).reshape(-1, 1, 1)
 
-        def errors(number: int, rows: Tensor, shared: Sequence[Tensor]) -> Tensor:
-            chunk = chunks[number]
-            error = _mixed(_spread(self.decode(rows, shared, 1 + self.channels), chunk))[1] - target[chunk.frames]
-            return (error if counted is None else torch.where(counted[chunk.frames], error, 0)).square().sum((0, 2))
+        def errors(image: Tensor, frames: slice) -> Tensor:
+            error = image - target[frames]
+            return (error if counted is None else torch.where(counted[frames], error, 0)).square().sum((0, 2))
 
-        if backend.requested == "reference":
-            by_channel = errors(0, rows, self.shared())
+        hooked = only_hooks_differ(self, MixtureDecoder)
+        if hooked or not self.reads_weights():
+            _, image = self(slots, absent) if hooked else MixtureDecoder.forward(self, slots, absent)
+            by_channel = errors(image.reshape(target.shape), slice(None))
             return by_channel.sum(), by_channel.detach()
-        return chunked_sum(errors, rows, [chunk.size for chunk in chunks], self.shared())
+        rows, chunks = self._chunks(slots, absent, whole=torch.compiler.is_compiling())
 
-    def _chunks(self, slots: Tensor, absent: Tensor | None) -> tuple[Tensor, list[_Chunk]]:
-        """The slots to decode, [S, D], divided into whole frames. `absent` costs one read of the device."""
+        def chunk_errors(number: int, rows: Tensor, shared: Sequence[Tensor]) -> Tensor:
+            _, image = _mixed(_spread(self.decode(rows, shared, 1 + self.channels), chunks[number]))
+            return errors(image, chunks[number].frames)
+
+        return chunked_sum(chunk_errors, rows, [chunk.size for chunk in chunks], self.shared(), repeatable=True)
+
+    def reads_weights(self) -> bool:
+        """Whether this call takes `decode`, and not `call_layers`."""
+        return backend.requested != "reference" and self.has_stock_layers()
+
+    def _chunks(self, slots: Tensor, absent: Tensor | None, whole: bool) -> tuple[Tensor, list[_Chunk]]:
+        """The slots to decode, [S, D], and their chunks of whole frames: one chunk with all slots if `whole`.
+
+        Otherwise `absent` costs one read of the device.
+        """
         if slots.ndim < 2 or slots.shape[-1] != self.dim or slots.shape[-2] == 0:
             raise ValueError(f"slots must have shape [..., N, D={self.dim}] with N >= 1, got {list(slots.shape)}")
         rows, count = slots.reshape(-1, self.dim), slots.shape[-2]
         places, sizes = torch.arange(len(rows), device=slots.device).view(-1, count), [count] * (len(rows) // count)
-        whole = torch.compiler.is_compiling() or backend.requested == "reference"
         if absent is not None:
             if absent.dtype != torch.bool:
                 raise TypeError(f"absent must be torch.bool, got {absent.dtype}")
@@ -95,18 +124,24 @@ class MixtureDecoder(nn.Module):
                 rows = rows.index_select(0, own.flatten().nonzero_static(size=sum(sizes))[:, 0])
             places = torch.where(own, places, places[:, :1])
         if whole or not sizes:
-            return rows, [_Chunk(slice(None), len(rows), places)]
+            return rows, [_Chunk(slice(None), len(rows), places, has_copies=absent is not None)]
         most, chunks = _CHUNK_PIXELS["cpu" if slots.is_cpu else "other"] // self.size**2, []
         start = done = size = 0
         for frame, (here, following) in enumerate(zip(sizes, [*sizes[1:], None], strict=True), 1):
             size += here
             if following is None or size + following > most:
-                chunks.append(_Chunk(slice(start, frame), size, places[start:frame] - done))
+                has_copies = size < (frame - start) * count
+                chunks.append(_Chunk(slice(start, frame), size, places[start:frame] - done, has_copies))
                 start, done, size = frame, done + size, 0
         return rows, chunks
 
     def _decoded(self, slots: Tensor, absent: Tensor | None, outputs: int) -> Iterator[Tensor]:
-        (rows, chunks), shared = self._chunks(slots, absent), self.shared()
+        if not self.reads_weights():
+            rows, (chunk,) = self._chunks(slots, absent, whole=True)
+            yield _spread(self.call_layers(rows)[:, :outputs], chunk)
+            return
+        rows, chunks = self._chunks(slots, absent, whole=torch.compiler.is_compiling())
+        shared = self.shared()
         for some, chunk in zip(rows.split([chunk.size for chunk in chunks]), chunks, strict=True):
             yield _spread(self.decode(some, shared, outputs), chunk)
 
@@ -127,10 +162,9 @@ class MixtureDecoder(nn.Module):
 
 def _spread(decoded: Tensor, chunk: _Chunk) -> Tensor:
     """[frames, N, outputs, pixels], with the absent slots filled in."""
-    whole = len(decoded) == chunk.places.numel() and not (
-        torch.compiler.is_compiling() or backend.requested == "reference"
-    )
-    return (decoded if whole else decoded.index_select(0, chunk.places.flatten())).unflatten(0, chunk.places.shape)
+    if chunk.has_copies:
+        decoded = decoded.index_select(0, chunk.places.flatten())
+    return decoded.unflatten(0, chunk.places.shape)
 
 
 def _mixed(decoded: Tensor) -> tuple[Tensor, Tensor]:

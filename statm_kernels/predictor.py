@@ -52,6 +52,12 @@ class StatefulPredictor(nn.Module):
         return predicted
 
     def _check(self, slots: Tensor, grad_enabled: bool) -> None:
+        # The flag itself, since older releases of torch.compile take `is_exporting()` to be true.
+        if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+            raise RuntimeError(
+                "an exported or traced StatefulPredictor would forget every frame; "
+                "export its block, which takes and returns its memory"
+            )
         if getattr(self, "_is_replica", False):
             raise RuntimeError(
                 "DataParallel drops a module's state after each call; use DistributedDataParallel, or the block itself"

@@ -8,18 +8,21 @@ from torch.nn import functional
 
 from statm_kernels.ops.cpp_eager import runs_on_cpp
 from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
-from statm_kernels.stock import is_stock
+from statm_kernels.stock import is_stock_with_bias
 
 
 def group_norm(norm: nn.GroupNorm, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
     """`norm(x) + residual`, for images [B, C, H, W]."""
-    if runs_on_cpp(x, residual, norm.weight, norm.bias) and is_stock(norm, nn.GroupNorm) and norm.bias is not None:
+    fusable = is_stock_with_bias(norm, nn.GroupNorm)
+    if fusable and runs_on_cpp(x, residual, norm.weight, norm.bias):
         return _apply(x, norm.weight, norm.bias, residual, norm.num_groups, norm.eps, relu)
     # On a CPU, torch crashes in the backward pass of a channels-last input that needs no gradient.
     crashes = x.is_cpu and torch.is_grad_enabled() and not x.requires_grad
     out = norm(x.contiguous() if crashes else x)
     out = out if residual is None else out + residual
-    return out.relu_() if relu else out
+    if not relu:
+        return out
+    return out.relu_() if fusable else out.relu()  # a hook may hold on to the norm's output
 
 
 def _rows(x: Any) -> Any:

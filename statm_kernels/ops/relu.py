@@ -6,6 +6,7 @@ The ReLU is never part of the layer, where an adapter that wraps the layer would
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import overload
 
 from torch import Tensor, nn
 
@@ -37,6 +38,12 @@ class ReLUSequential(nn.Sequential):
         for name, layer in zip(self._modules, self, strict=True):
             x = then_relu(layer, x) if name in self.relu_after else layer(x)
         return x
+
+    @overload
+    def __getitem__(self, index: slice) -> "ReLUSequential": ...
+
+    @overload
+    def __getitem__(self, index: int) -> nn.Module: ...
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         if not isinstance(index, slice):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from statm_kernels import STATM, TimeSpaceAttention, use_backend
 from tests.kernels.cases import assert_agree
@@ -160,3 +161,32 @@ def test_rollout_is_the_same_with_and_without_grad_on_a_hooked_block():
     block, clip = small_block(), torch.randn(2, 4, 3, 16)
     block.register_forward_hook(lambda _, __, out: (out[0] + 1, out[1]))
     torch.testing.assert_close(block.rollout(clip, 3), torch.no_grad()(block.rollout)(clip, 3))
+
+
+@pytest.mark.parametrize(("dim", "heads", "qkv_dim"), [(192, 6, 192), (192, 4, 128), (64, 8, 128)])
+def test_the_default_qkv_dim_is_the_papers_where_the_heads_divide_it(dim, heads, qkv_dim):
+    block = STATM(dim=dim, heads=heads)
+    assert block.attention.in_proj.weight.shape == (6 * qkv_dim, dim)
+    assert block(torch.randn(2, 3, dim))[0].shape == (2, 3, dim)
+
+
+@pytest.mark.parametrize("fusion", ["t+s", "st", "none"])
+def test_a_hook_on_the_block_sees_every_step_of_a_sequence_and_a_rollout(fusion):
+    block, clip = STATM(8, 2, 8, 8, 2, fusion), torch.randn(2, 3, 4, 8)
+    block.register_forward_hook(lambda _, __, out: (2 * out[0], out[1]))
+    memory, steps = None, []
+    for frame in range(4):
+        predicted, memory = block(clip[:, frame] if frame < 3 else steps[-1], memory)
+        steps.append(predicted)
+    torch.testing.assert_close(block.sequence(clip), torch.stack(steps[:3], 1))
+    torch.testing.assert_close(block.rollout(clip, 2), torch.stack(steps[2:], 1))
+
+
+def test_weights_are_not_copied_from_or_into_a_pruned_layer():
+    block, source = STATM(8, 2, 8, 8), torch.nn.MultiheadAttention(8, 2)
+    prune.identity(block.attention.space_out, "weight")
+    with pytest.raises(ValueError, match="load them first"):
+        block.attention.load_multihead(source)
+    prune.identity(source.out_proj, "weight")
+    with pytest.raises(ValueError, match="remove its pruning"):
+        block.attention.load_multihead(source, "time")

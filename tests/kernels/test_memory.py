@@ -247,3 +247,14 @@ def test_steps_under_vmap():
     with pytest.warns(FallbackWarning, match="torch.func"):
         mapped = torch.vmap(lambda clip: run(block, clip)[0])(clips)
     torch.testing.assert_close(mapped, block.sequence(clips.flatten(0, 1)).view_as(clips))
+
+
+def test_an_unlimited_memory_is_as_long_as_its_longest_sample():
+    block, frames = STATM(8, 2, 8, 8, capacity=None), torch.randn(14, 2, 3, 8)
+    memory = None
+    for step, slots in enumerate(frames):
+        predicted, memory = block(slots, memory)
+        memory = memory.reset(torch.tensor([step % 4 == 3, step % 4 == 1]))
+        assert memory.keys.shape[1] == memory.count.max()
+    alone = block.sequence(frames[None, 10:, 1])[0, -1]
+    torch.testing.assert_close(gradients(predicted[1], block), gradients(alone, block))

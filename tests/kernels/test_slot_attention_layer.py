@@ -168,3 +168,13 @@ def test_wrong_shapes_are_named(slots, features, message):
 def test_no_iterations_is_refused():
     with pytest.raises(ValueError, match="iterations"):
         SlotAttention(8, 6, iterations=0)
+
+
+def test_torchs_gru_cell_can_take_the_place_of_ours():
+    layer, cell = SlotAttention(8, 4, 2, gate_biases=True), nn.GRUCell(8, 8)
+    slots, features = torch.randn(2, 3, 8), torch.randn(2, 6, 4)
+    cell.weight_ih, cell.bias_ih = layer.gru.from_input.weight, layer.gru.from_input.bias
+    cell.weight_hh, cell.bias_hh = layer.gru.from_state.weight, layer.gru.state_bias
+    expected = layer(slots, features)
+    layer.gru = cell
+    torch.testing.assert_close(layer(slots, features), expected)

@@ -10,9 +10,11 @@ from torch.nn import functional
 from statm_kernels import ragged_attention
 from statm_kernels.ops.checks import expect_shape
 from statm_kernels.ops.linear import linear
+from statm_kernels.stock import is_stock
 from statm_models.aloe.config import AloeConfig
 from statm_models.aloe.text import ANSWERS, WORDS, word_ids
 from statm_models.dynamics.slotformer import encoder_stack
+from statm_models.tracking.transformer import EncoderLayer
 
 
 class Sequences(NamedTuple):
@@ -30,14 +32,20 @@ def sequences_of(question: str, choices: Sequence[str], config: AloeConfig) -> l
     return [word_ids(question, config.question_words) + word_ids(choice, config.choice_words) for choice in choices]
 
 
+def _is_stock_encoder(encoder: Any) -> bool:
+    if not is_stock(encoder, nn.TransformerEncoder) or encoder.norm is not None:
+        return False
+    return all(is_stock(layer, EncoderLayer) and layer.has_stock_layers() for layer in encoder.layers)
+
+
 def _first_outputs(layers: Any, x: Tensor, lengths: Tensor) -> Tensor:
-    """torch's pre-norm layers on packed sequences, with no padding. The last one runs for each first token alone."""
+    """Stock pre-norm layers on packed sequences, with no padding. The last one runs for each first token alone."""
     offsets = asking = functional.pad(lengths.cumsum(0), (1, 0))
-    for layer in layers:
+    for number, layer in enumerate(layers, 1):
         attention, rate = layer.self_attn, layer.self_attn.dropout * layer.training
         packed = linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
         q, k, v = packed.unflatten(1, (3, attention.num_heads, -1)).unbind(1)
-        if layer is layers[-1]:
+        if number == len(layers):
             x, q, asking = x[offsets[:-1]], q[offsets[:-1]], torch.arange(len(offsets), device=x.device)
         attended = ragged_attention(q, k, v, asking, offsets, dropout_p=rate).flatten(1)
         x = x + layer.dropout1(linear(attended, attention.out_proj.weight, attention.out_proj.bias))
@@ -71,7 +79,10 @@ class Aloe(nn.Module):
         read = self.from_word(torch.cat([self.embedding(words), tags], dim=2))
         x = torch.cat([self.summary.expand(len(words), -1, -1), seen.index_select(0, question), read], dim=1)
         real = functional.pad(words != 0, (x.shape[1] - words.shape[1], 0), value=True)
-        summary = _first_outputs(self.encoder.layers, (x + self.positions)[real], real.sum(dim=1))
+        if _is_stock_encoder(self.encoder):
+            summary = _first_outputs(self.encoder.layers, (x + self.positions)[real], real.sum(dim=1))
+        else:
+            summary = self.encoder(x + self.positions, src_key_padding_mask=~real)[:, 0]
         return self.to_answer(summary).float(), self.to_verdict(summary)[:, 0].float()
 
     def losses(self, given: Sequences, labels: Tensor) -> dict[str, Tensor]:

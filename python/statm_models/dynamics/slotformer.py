@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from statm_kernels.attention import expect_clip
 from statm_kernels.dynamics import age_codes
 from statm_kernels.ops.checks import expect_positive, expect_shape
+from statm_models.tracking.transformer import EncoderLayer
 
 
 def encoder_stack(dim: int, heads: int, mlp_dim: int, layers: int, dropout: float) -> nn.TransformerEncoder:
     """Pre-norm layers that start as copies of one another, with no norm after the last."""
-    layer = nn.TransformerEncoderLayer(dim, heads, mlp_dim, dropout, batch_first=True, norm_first=True)
+    layer = EncoderLayer(dim, heads, mlp_dim, dropout)
     return nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
 
 
@@ -29,12 +30,12 @@ class SlotFormer(nn.Module):
         ages: bool = True,
     ) -> None:
         super().__init__()
-        self.capacity, self.ages = capacity, ages
+        self.slot_dim, self.capacity, self.ages = slot_dim, capacity, ages
         self.in_proj, self.out_proj = nn.Linear(slot_dim, dim), nn.Linear(dim, slot_dim)
         self.transformer_encoder = encoder_stack(dim, heads, mlp_dim, layers, dropout)
 
     def forward(self, slots: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        expect_shape("slots", slots, "BND", (None, None, self.in_proj.in_features))
+        expect_shape("slots", slots, "BND", (None, None, self.slot_dim))
         past = slots[:, None] if memory is None else torch.cat([memory, slots[:, None]], dim=1)[:, -self.capacity :]
         x = self.in_proj(past)
         if self.ages:
@@ -43,7 +44,7 @@ class SlotFormer(nn.Module):
 
     def rollout(self, clip: Tensor, steps: int) -> Tensor:
         expect_positive(steps=steps)
-        expect_clip(clip, self.in_proj.in_features)
+        expect_clip(clip, self.slot_dim)
         future, memory = [clip[:, -1]], clip[:, :-1]
         for _ in range(steps):
             predicted, memory = self(future[-1], memory)

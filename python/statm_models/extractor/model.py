@@ -55,7 +55,8 @@ class Extractor(Tracker):
     def losses(self, video: Tensor, counted: Tensor | None = None, noise: Tensor | None = None) -> dict[str, Tensor]:
         """The image's mean squared error; and the variances' divergence from the prior's, summed over channels."""
         tracks, variance = self.track(video, noise=noise), self._config.prior_variance
-        priors = torch.cat([self.initial_slots.draw(video)[:, None], tracks.predicted[:, :-1]], dim=1)
+        first, _ = self.initial_slots(video, None)
+        priors = torch.cat([first[:, None], tracks.predicted[:, :-1]], dim=1)
         log_variance = self.sampler(priors).chunk(2, dim=3)[1].float()
         divergence = (math.log(variance) - log_variance + log_variance.exp() / variance - 1).sum(dim=3).mean() / 2
         error = self.decoder.squared_error(tracks.slots, 2 * video - 1, counted=counted)[0]

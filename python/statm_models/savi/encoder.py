@@ -13,6 +13,7 @@ from statm_kernels.ops.linear import Linear
 from statm_kernels.ops.relu import ReLUSequential
 from statm_models.savi.config import SAViConfig
 from statm_models.savi.resnet import ResNet
+from statm_models.tracking.transformer import EncoderLayer
 
 
 class CNN(ReLUSequential):
@@ -56,7 +57,7 @@ class Encoder(nn.Module):
 
 def _transformer_layer(config: SAViConfig) -> nn.Module:
     sizes = config.transformer_dim, config.transformer_heads, config.transformer_mlp_dim
-    layer = nn.TransformerEncoderLayer(*sizes, dropout=0.0, layer_norm_eps=1e-6, batch_first=True, norm_first=True)
+    layer = EncoderLayer(*sizes, dropout=0.0, norm_eps=1e-6)
     for name, parameter in layer.named_parameters():
         if parameter.ndim == 2:
             lecun_normal_(parameter, parameter.shape[1])

@@ -1,14 +1,26 @@
 """A decoder for CPUs: an MLP on each slot and position, so that training can decode a sample of the pixels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.image_layers import position_grid
 from statm_kernels.initializers import dense
 from statm_kernels.mixture import MixtureDecoder
+from statm_kernels.stock import is_stock, is_stock_with_bias
+
+
+class _Weights(NamedTuple):
+    slot_weight: Tensor
+    slot_bias: Tensor
+    offset_weight: Tensor
+    hidden_weight: Tensor
+    hidden_bias: Tensor
+    readout_weight: Tensor
+    readout_bias: Tensor
 
 
 class PixelDecoder(MixtureDecoder):
@@ -26,25 +38,49 @@ class PixelDecoder(MixtureDecoder):
         self.hidden = dense(hidden, hidden)
         self.readout = dense(hidden, 1 + channels)
 
+    def has_stock_layers(self) -> bool:
+        with_bias = all(is_stock_with_bias(layer, nn.Linear) for layer in (self.from_slot, self.hidden, self.readout))
+        return with_bias and is_stock(self.from_offset, nn.Linear) and self.from_offset.bias is None
+
+    def call_layers(self, slots: Tensor) -> Tensor:
+        return self._at(slots, self._every_pixel(slots), None)
+
     def shared(self) -> list[Tensor]:
-        return list(self.parameters())
+        later = [x for layer in (self.hidden, self.readout) for x in (layer.weight, layer.bias)]
+        return [self.from_slot.weight, self.from_slot.bias, self.from_offset.weight, *later]
 
     def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
-        points = position_grid(self.size, slots.device).flatten(0, 1).to(slots.dtype)
-        return self.at(slots, points, shared)[:, :outputs]
+        return self._at(slots, self._every_pixel(slots), _Weights(*shared))[:, :outputs]
 
-    def at(self, slots: Tensor, points: Tensor, shared: Sequence[Tensor] | None = None) -> Tensor:
+    def at(self, slots: Tensor, points: Tensor) -> Tensor:
         """Slots [..., N, D] at `points` [..., P, 2], (row, column) from -1 to 1: [..., N, 1 + channels, P]."""
-        weight, bias, from_offset, *layers = shared or self.shared()
+        return self._at(slots, points, _Weights(*self.shared()) if self.reads_weights() else None)
+
+    def _every_pixel(self, slots: Tensor) -> Tensor:
+        return position_grid(self.size, slots.device).flatten(0, 1).to(slots.dtype)
+
+    def _at(self, slots: Tensor, points: Tensor, weights: _Weights | None) -> Tensor:
+        """With no `weights`, it calls the layers."""
+        if weights is None:
+            from_slot = self.from_slot(slots)
+        else:
+            from_slot = functional.linear(slots, weights.slot_weight, weights.slot_bias)
         # Points come last, so that the many operations on two or three channels run along them.
-        centre, log_scale, flat, code = functional.linear(slots, weight, bias)[..., None].split(self.widths, dim=-2)
+        centre, log_scale, flat, code = from_slot[..., None].split(self.widths, dim=-2)
         offset = (points.mT.contiguous().unsqueeze(-3) - 0.3 * centre) * (3 * (0.3 * log_scale).exp())
-        hidden = _pointwise(3 * from_offset, code.flatten(0, -3), offset.flatten(0, -3))
-        for weight, bias in (layers[:2], layers[2:]):
-            hidden = _pointwise(weight, bias[:, None], hidden.relu_())
-        shape, detail = hidden.unflatten(0, slots.shape[:-1]).split([1, self.channels], dim=-2)
+        decoded = self._mlp(code.flatten(0, -3), offset.flatten(0, -3), weights)
+        shape, detail = decoded.unflatten(0, slots.shape[:-1]).split([1, self.channels], dim=-2)
         logit = shape - offset.square().sum(dim=-2, keepdim=True)
         return torch.cat([logit, 0.3 + 0.3 * flat + 0.1 * detail], dim=-2)
+
+    def _mlp(self, code: Tensor, offset: Tensor, weights: _Weights | None) -> Tensor:
+        """From each slot's code, [S, hidden, 1], and offsets, [S, 2, P], to [S, 1 + channels, P]."""
+        if weights is None:
+            hidden = 3 * self.from_offset(offset.mT) + code.mT
+            return self.readout(self.hidden(hidden.relu()).relu()).mT
+        hidden = _pointwise(3 * weights.offset_weight, code, offset)
+        hidden = _pointwise(weights.hidden_weight, weights.hidden_bias[:, None], hidden.relu_())
+        return _pointwise(weights.readout_weight, weights.readout_bias[:, None], hidden.relu_())
 
 
 def _pointwise(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:

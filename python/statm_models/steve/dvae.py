@@ -54,3 +54,7 @@ class DVAE(nn.Module):
         if self.hard:
             codes = functional.one_hot(codes.argmax(dim=3), codes.shape[3]) + (codes - codes.detach())
         return self.image(codes), (logits.detach() + gumbel_like(logits)).argmax(dim=3).flatten(1)
+
+
+# The classes that a dVAE is built of.
+DVAE_LAYERS = (DVAE, _Doubling, ReLUSequential, Linear, Conv, nn.Conv2d)

@@ -11,10 +11,11 @@ from statm_kernels.image_layers import Conv
 from statm_kernels.ops.chunked_sum import chunked_sum
 from statm_kernels.ops.linear import Linear
 from statm_kernels.ops.relu import ReLUSequential
+from statm_kernels.stock import all_stock
 from statm_models.steve.config import PATCH, STEVEConfig
-from statm_models.steve.dvae import DVAE
+from statm_models.steve.dvae import DVAE, DVAE_LAYERS
 from statm_models.steve.predictor import Predictor
-from statm_models.steve.token_decoder import TokenDecoder
+from statm_models.steve.token_decoder import TOKEN_DECODER_LAYERS, TokenDecoder
 from statm_models.tracking.plain_encoder import PlainEncoder, plain_corrector
 from statm_models.tracking.tracker import Tracker, Tracks
 from statm_models.tracking.unhinted import GaussianSlots
@@ -55,11 +56,14 @@ class STEVE(Tracker):
         """The dVAE's squared error and the tokens' cross-entropy: sums within a frame, averaged over frames.
 
         Frames are independent in both, so a few are differentiated at a time, and no [frames, L, V] tensor exists.
+        If the dVAE or the token decoder has been edited, each is called once on all frames.
         `counted`, bool [B, T], gives the frames marked False no loss.
         """
         self._check_video(video)
         frames, config = video.flatten(0, 1), self._config
         at_once = max(_CHUNK_LOGITS["cpu" if video.is_cpu else "other"] // (self.decoder.length * config.vocabulary), 1)
+        chunked = all_stock(self.dvae, DVAE_LAYERS) and all_stock(self.decoder, TOKEN_DECODER_LAYERS)
+        at_once = at_once if chunked else len(frames)
         shares = (frames.new_ones(len(frames)) if counted is None else counted.flatten()).split(at_once)
         sizes, tokens, losses = [len(each) for each in shares], [], {}
 
@@ -74,10 +78,10 @@ class STEVE(Tracker):
             return each.view(len(context), -1).sum(dim=1) * shares[number]
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and "mse" in parts):
-            losses["mse"] = _summed(self.dvae, squared_error, frames, sizes) / len(frames)
+            losses["mse"] = _summed(self.dvae, squared_error, frames, sizes, chunked) / len(frames)
         if "cross_entropy" in parts:
             context = self.to_context(self.track(video).slots).flatten(0, 1)
-            losses["cross_entropy"] = _summed(self.decoder, cross_entropy, context, sizes) / len(frames)
+            losses["cross_entropy"] = _summed(self.decoder, cross_entropy, context, sizes, chunked) / len(frames)
         return {name: losses[name] for name in parts}
 
     @torch.no_grad()
@@ -93,7 +97,10 @@ class STEVE(Tracker):
         return maps.repeat_interleave(times, dim=-1).repeat_interleave(times, dim=-2)
 
 
-def _summed(module: nn.Module, per_frame: Callable, rows: Tensor, sizes: list[int]) -> Tensor:
+def _summed(module: nn.Module, per_frame: Callable, rows: Tensor, sizes: list[int], chunked: bool) -> Tensor:
+    """The sum of `per_frame(module, chunk number, chunk)`. Unless `chunked`, all rows are one chunk."""
+    if not chunked:
+        return per_frame(module, 0, rows).sum()
     names, weights = zip(*module.named_parameters(), strict=True)
 
     def terms(number: int, some: Tensor, shared: Sequence[Tensor]) -> Tensor:
@@ -102,7 +109,7 @@ def _summed(module: nn.Module, per_frame: Callable, rows: Tensor, sizes: list[in
 
         return per_frame(call, number, some).sum()[None]
 
-    return chunked_sum(terms, rows, sizes, weights)[0]
+    return chunked_sum(terms, rows, sizes, weights, repeatable=False)[0]
 
 
 @torch.no_grad()

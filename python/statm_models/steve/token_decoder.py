@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.ops.linear import Linear
+from statm_kernels.ops.relu import ReLUSequential
 from statm_models.steve.config import PATCH, STEVEConfig
 from statm_models.steve.predictor import feed_forward
 
@@ -22,7 +23,9 @@ class _Attention(nn.Module):
         return torch.stack([self._by_head(self.key(context)), self._by_head(self.value(context))])
 
     def forward(self, normed: Tensor, entries: Tensor, causal: bool) -> Tensor:
-        dropout_p, (keys, values) = self.dropout.p if self.training else 0.0, entries
+        keys, values = entries
+        drops = isinstance(self.dropout, nn.Dropout) and self.dropout.training
+        dropout_p = self.dropout.p if drops else 0.0
         query = self._by_head(self.query(normed))
         attended = functional.scaled_dot_product_attention(query, keys, values, dropout_p=dropout_p, is_causal=causal)
         return self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
@@ -85,3 +88,17 @@ class TokenDecoder(nn.Module):
             tokens.append(self.head(self.norm(x)).argmax(dim=2))
             x = self.embedding(tokens[-1])
         return torch.cat(tokens, dim=1)
+
+
+# The classes that a token decoder is built of.
+TOKEN_DECODER_LAYERS = (
+    TokenDecoder,
+    _Block,
+    _Attention,
+    ReLUSequential,
+    Linear,
+    nn.ModuleList,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.Dropout,
+)

@@ -130,7 +130,9 @@ class Tracker(nn.Module):
 
     def _features(self, video: Tensor) -> Iterator[Tensor]:
         """Frame by frame. Without gradients, only a few frames' activations exist at a time."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        # A layer that updates buffers in training, as a batch norm does, has to see all frames in one call.
+        keeps_statistics = self.encoder.training and next(self.encoder.buffers(), None) is not None
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or keeps_statistics:
             yield from self.encoder(video).unbind(1)
             return
         frames = max(_ENCODED_PIXELS["cpu" if video.is_cpu else "other"] // self._config.size**2, 1)
