@@ -194,7 +194,7 @@ def test_a_corrupt_shard_gets_one_line(workers, own_shards, tmp_path):
         (["--device", "tpu"], "device"),
         (["--data", "nowhere"], "nowhere: no such file"),
         (["--data", DATA / "recorded"], "no MOVi shards, videos or folders of frames"),
-        (["--weights", DATA / "flax/small_flax035"], "a checkpoint of another model"),
+        (["--weights", DATA / "flax/small_flax035"], "the weights do not fit this SAVi"),
     ],
     ids=str,
 )
@@ -209,9 +209,8 @@ def test_own_videos_train_on_rgb_with_no_boxes(preset, tmp_path):
     videos = shutil.copytree(DATA / "videos", tmp_path / "videos")
     arguments = command(tmp_path / "run", preset, videos, frames=5)
     result = statm(*arguments)
-    assert (result.exit_code, "truncated_no_index.mp4: not a readable video" in result.stderr) == (2, True)
-    (videos / "truncated_no_index.mp4").unlink()
-    assert "15 videos, 164 frames" in statm(*arguments).stderr
+    assert (result.exit_code, "truncated_no_index.mp4: not a readable video" in result.stderr) == (0, True)
+    assert "15 videos, 164 frames" in result.stderr
     config = statm_models.load(tmp_path / "run").config
     assert (config.targets, config.first_slots) == (("rgb",), "learned")
 

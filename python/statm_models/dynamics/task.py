@@ -10,7 +10,7 @@ from statm_models.data.collisions import SLOT_DIM
 from statm_models.data.sources import COLLISIONS, kind_of
 from statm_models.digests import weights_digest
 from statm_models.dynamics.clips import DiscClips, StoredClips
-from statm_models.dynamics.config import DynamicsSettings
+from statm_models.dynamics.config import DynamicsConfig, DynamicsSettings
 from statm_models.dynamics.model import Dynamics
 from statm_models.extractor.model import Extractor
 from statm_models.pictures import filmstrip
@@ -62,7 +62,9 @@ class DynamicsTask(Task):
         return found | {name: getattr(extractor.config, name) for name in shared}
 
     @classmethod
-    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(
+        cls, config: DynamicsConfig, settings: DynamicsSettings, data: str, from_weights: bool
+    ) -> dict[str, str]:
         reasons = {"image_weight": "the model has no decoder"} if config.size is None else {}
         if data == COLLISIONS:
             reasons |= dict.fromkeys(("slots", "stride"), f"{COLLISIONS} has its own slots, one for each step")

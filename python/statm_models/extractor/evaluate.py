@@ -27,6 +27,7 @@ def evaluate(model: Extractor, session: Session, *, split: str = "validation", f
             if isinstance(clip, str):
                 report_skipped(ValueError(clip))
                 continue
+            assert clip.labels is not None
             video = clip.video.to(session.device)
             out = model(video[None])
             found.append(image_scores(video, out.targets["rgb"][0]) | mask_scores(clip.labels, out.masks[0]))

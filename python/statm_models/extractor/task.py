@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from statm_models.data.sources import kind_of, training_videos
-from statm_models.extractor.config import ExtractorSettings
+from statm_models.extractor.config import ExtractorConfig, ExtractorSettings
 from statm_models.extractor.model import Extractor
 from statm_models.tracking.windows import Windows, pictures_of
 from statm_models.training.task import Task
@@ -27,7 +27,9 @@ class ExtractorTask(Task):
         return {}
 
     @classmethod
-    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(
+        cls, config: ExtractorConfig, settings: ExtractorSettings, data: str, from_weights: bool
+    ) -> dict[str, str]:
         return {} if settings.kl_weight else {"prior_variance": "kl_weight is 0"}
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:

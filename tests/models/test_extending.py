@@ -1,0 +1,42 @@
+"""A family that is written as docs/extending.md says gets training, checkpoints and the commands."""
+
+import re
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import statm_models
+from statm_models.families import FAMILIES, Family
+from statm_models.presets import PRESETS, Preset
+from tests.models.commands import assert_refused, statm, statm_json
+
+pytest.importorskip("lightning")
+
+
+@pytest.fixture
+def _line_family(pytestconfig, monkeypatch):
+    page = (pytestconfig.rootpath / "docs/extending.md").read_text(encoding="utf-8")
+    module = types.ModuleType("statm_models.line")
+    for name in ("line", "line.task", "line.evaluate"):  # one module stands for the files
+        monkeypatch.setitem(sys.modules, f"statm_models.{name}", module)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(module))
+    names = vars(module) | {"Family": Family, "Preset": Preset}
+    monkeypatch.setitem(FAMILIES, "line", eval(re.search(r"`(Family\(.*?\))`", page)[1], names))
+    monkeypatch.setitem(PRESETS, "line", eval(re.search(r'`"line": (Preset\(.*?\))`', page)[1], names))
+
+
+@pytest.mark.usefixtures("_line_family")
+def test_the_pages_family_trains_saves_and_is_scored(tmp_path):
+    x, data = np.linspace(-1, 1, 32), tmp_path / "points.npy"
+    np.save(data, np.stack([x, 2 * x + 1], axis=1))
+    run = statm_json("train", "line", "--data", data, "--out", tmp_path / "run", "--steps", 100)
+    statm_models.save(statm_models.load(run["checkpoint"]), tmp_path / "line.safetensors")
+
+    evaluate = "eval", tmp_path / "line.safetensors", "--data", data
+    assert statm_json(*evaluate, "--option", "tolerance=0.5")["within_tolerance"] == 1
+    assert statm_json(*evaluate, "--option", "tolerance=0")["within_tolerance"] == 0
+    assert_refused(statm(*evaluate, "--option", "tolerance=wide"), "tolerance: input should be a valid number")
+    assert_refused(statm(*evaluate, "--option", "margin=1"), "whose options are tolerance")
+    assert_refused(statm(*evaluate, "--option", "data=x"), "data is not an option")
