@@ -95,7 +95,7 @@ def test_mixed_precision_with_dropout_trains():
 
 @pytest.mark.parametrize(("preset", "first_blind"), [("stket", 1), ("stket_paper", 3)])
 def test_only_the_first_window_sees_the_future(preset, first_blind):
-    model = model_with_knowledge(preset, match_iou=0.0).eval()
+    model = model_with_knowledge(preset, **{"match_iou": 0.0} if preset == "stket_paper" else {}).eval()
     video, _ = example_video(model.config, (1,) * 8)
     video.union_features.requires_grad_()
     scores = model(video).scores

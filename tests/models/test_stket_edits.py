@@ -1,6 +1,7 @@
 """STKET runs as its user has edited it, and its folded copy is a model of its own."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -166,3 +167,16 @@ def test_a_model_built_on_the_meta_device_needs_only_its_state_dict():
     empty.to_empty(device="cpu").eval().load_state_dict(model.state_dict())
     videos, _ = examples(model)
     assert torch.equal(scores(empty, videos), scores(model, videos))
+
+
+def test_export_is_refused_and_compiling_works():
+    model = model_with_knowledge(skel_layers=1, tkel_layers=0, sta_layers=0).eval()
+    videos, _ = examples(model, VIDEOS[:1])
+
+    class Program(nn.Module):
+        def forward(self, features):
+            return model(replace(videos[0], features=features)).scores
+
+    with pytest.raises(NotImplementedError, match="cannot be exported"):
+        torch.export.export(Program(), (videos[0].features,))
+    assert_close(scores(torch.compile(model, backend="eager"), videos), scores(model, videos))

@@ -112,7 +112,7 @@ class STKETConfig:
 
     def unused(self) -> dict[str, str]:
         """The settings that have no effect beside the others, each with the reason."""
-        reasons = {}
+        reasons: dict[str, str] = {}
         temporal = self.tkel_layers > 0 and self.temporal_knowledge
         if not temporal:
             reasons |= dict.fromkeys(("transitions", "contact_threshold"), "the model has no temporal knowledge")

@@ -47,6 +47,8 @@ class STKET(nn.Module):
 
     def forward(self, videos: Sequence[Detections] | Detections) -> Relations:
         """Videos are packed with no padding, and each gives what it gives alone."""
+        if torch.compiler.is_exporting():
+            raise NotImplementedError("STKET cannot be exported: it groups rows on the host, by the detections' values")
         videos = [videos] if isinstance(videos, Detections) else videos
         config, like, rows = self.config, next(self.parameters()), rows_of(videos, self.config)
         device, previous = like.device, groups.neighbours(rows, config)

@@ -1,5 +1,6 @@
 """Strict loading of named arrays."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,6 @@ from statm_models.weights import torch_layouts
 from statm_models.weights.flax_layout import canonical_path, flax_layout
 from statm_models.weights.place import Place
 from statm_models.weights.stket_layout import stket_layout, unpacked
-from statm_models.weights.torch_file import unwrapped
 
 _LAYOUTS: dict[type, Callable] = {
     STKET: stket_layout,
@@ -29,6 +29,11 @@ _LAYOUTS: dict[type, Callable] = {
 
 def published_layout(module: nn.Module) -> dict[str, Place]:
     return dict(next((layout for kind, layout in _LAYOUTS.items() if isinstance(module, kind)), flax_layout)(module))
+
+
+def unwrapped(name: str) -> str:
+    """Without the prefixes that `DataParallel` and `torch.compile` add to a state dict's keys."""
+    return re.sub(r"^((module|_orig_mod)\.)+", "", name)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from statm_models.stket.config import STKETConfig
-from statm_models.stket.layers import Stack
+from statm_models.stket.layers import Layer, Stack
 from statm_models.stket.model import STKET
 from statm_models.stket.projections import FoldedProjection
 from statm_models.weights.place import Place
@@ -72,6 +72,8 @@ def _stack(path: str, stack: Stack) -> _Places:
     if stack.codes is not None:
         yield f"{path.partition('.')[0]}.position_embedding.weight", Place(stack.codes)
     for index, layer in enumerate(stack.layers):
+        if not isinstance(layer, Layer):
+            raise TypeError(f"{path}: layer {index} is a {type(layer).__name__}; load the weights before replacing it")
         prefix = f"{path}.layers.{index}"
         for part, projection in zip("qkv", (layer.query, layer.key, layer.value), strict=True):
             for kind in ("weight", "bias"):

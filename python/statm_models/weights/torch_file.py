@@ -1,6 +1,5 @@
 """The `torch.save` files of the published trainers, and bare state dicts."""
 
-import re
 import warnings
 from pathlib import Path
 from pickle import UnpicklingError
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from statm_models.files import naming
-
-# Added by `DataParallel` and `torch.compile`.
-_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
+from statm_models.weights.arrays import unwrapped
 
 
 def is_torch_file(start: bytes) -> bool:
@@ -32,7 +29,3 @@ def read_torch(path: Path) -> dict[str, Tensor]:
         if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(x, Tensor) for k, x in weights.items()):
             return {unwrapped(name): x for name, x in weights.items()}
     raise ValueError(f'{path}: is no state dict, and holds none under "state_dict" or "model"')
-
-
-def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
