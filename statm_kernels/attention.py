@@ -14,7 +14,7 @@ from statm_kernels.ops.layout_cache import autocast_dtype
 from statm_kernels.ops.linear import linear, through
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.ops.time_space.clip import clip_attention
-from statm_kernels.stock import expect_readable, expect_writable, is_stock, only_hooks_differ
+from statm_kernels.stock import expect_readable, expect_writable, is_stock
 
 # The blocks of rows in `in_proj`. They are stored packed, so that a step is one matrix product.
 _Q, _K, _V, _Q_TIME, _K_TIME, _V_TIME, _END = range(7)
@@ -110,19 +110,19 @@ class TimeSpaceAttention(nn.Module):
             slot_mask: bool [B, N]; False hides a slot from the others.
             age_codes: [capacity, D], added to each entry by its age, 0 being the newest, before its projections.
             separate: do not add the branches.
-            branch: "space" or "time" computes that branch alone, from `slots`. "space" leaves the memory as it is.
+            branch: "space" or "time" runs the method of that name, within this call and its hooks.
         """
         if branch is not None:
             expect_choice("branch", branch, ("space", "time"))
             if separate or time_query is not None:
                 raise ValueError("separate and time_query are for both branches together, not for one branch")
             if branch == "space":
-                return self._space(slots, slot_mask), memory
-            return self._time(slots, memory, entry, slot_mask, age_codes)
+                return self.space(slots, slot_mask=slot_mask), memory
+            return self.time(slots, memory, entry=entry, slot_mask=slot_mask, age_codes=age_codes)
         if self.temporal is None:
             if separate or isinstance(memory, RingMemory) or any(x is not None for x in (time_query, entry, age_codes)):
                 raise ValueError("this layer has no temporal attention, so it takes only slots and slot_mask")
-            return self._space(slots, slot_mask), None
+            return self.space(slots, slot_mask=slot_mask), None
         options = self._options(slots, slot_mask, age_codes)
         if time_query is None and entry is None:
             q, k, v, q_time, k_time, v_time = self._project("slots", slots, _Q, _END)
@@ -137,9 +137,9 @@ class TimeSpaceAttention(nn.Module):
 
     def space(self, slots: Tensor, *, slot_mask: Tensor | None = None) -> Tensor:
         """The spatial branch alone."""
-        if only_hooks_differ(self, TimeSpaceAttention):
-            return self(slots, slot_mask=slot_mask, branch="space")[0]
-        return self._space(slots, slot_mask)
+        q, k, v = self._project("slots", slots, _Q, _Q_TIME)
+        out = time_space_attention(None, None, None, q, k, v, **self._options(slots, slot_mask, None))
+        return through(self.space_out, out.flatten(2))
 
     def time(
         self,
@@ -151,9 +151,13 @@ class TimeSpaceAttention(nn.Module):
         age_codes: Tensor | None = None,
     ) -> tuple[Tensor, RingMemory]:
         """The temporal branch alone."""
-        if only_hooks_differ(self, TimeSpaceAttention):
-            return self(slots, memory, entry=entry, slot_mask=slot_mask, age_codes=age_codes, branch="time")
-        return self._time(slots, memory, entry, slot_mask, age_codes)
+        if self.temporal is None:
+            raise ValueError("this layer has no temporal attention")
+        options = self._options(slots, slot_mask, age_codes)
+        (out, _), memory = self._attend(
+            memory, self._project_time(slots, slots if entry is None else entry), None, options
+        )
+        return through(self.time_out, out.flatten(2)), memory
 
     def remember(self, entry: Tensor, memory: RingMemory | None = None) -> RingMemory:
         """Add a frame to the memory, and attend to nothing."""
@@ -209,26 +213,6 @@ class TimeSpaceAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, capacity={self.capacity}, temporal={self.temporal!r}, dropout={self.dropout}"
-
-    def _space(self, slots: Tensor, slot_mask: Tensor | None) -> Tensor:
-        q, k, v = self._project("slots", slots, _Q, _Q_TIME)
-        out = time_space_attention(None, None, None, q, k, v, **self._options(slots, slot_mask, None))
-        return through(self.space_out, out.flatten(2))
-
-    def _time(
-        self,
-        slots: Tensor,
-        memory: RingMemory | None,
-        entry: Tensor | None,
-        slot_mask: Tensor | None,
-        age_codes: Tensor | None,
-    ) -> tuple[Tensor, RingMemory]:
-        if self.temporal is None:
-            raise ValueError("this layer has no temporal attention")
-        options = self._options(slots, slot_mask, age_codes)
-        projected = self._project_time(slots, slots if entry is None else entry)
-        (out, _), updated = self._attend(memory, projected, None, options)
-        return through(self.time_out, out.flatten(2)), updated
 
     def _project(self, name: str, x: Tensor, first: int, end: int) -> tuple[Tensor, ...]:
         expect_shape(name, x, "BND", (None, None, self.dim))

@@ -548,3 +548,13 @@ def test_stket_refuses_export():
     program = Program(fresh("stket"), lambda model, labels: model(replace(video, labels=labels)).scores)
     with pytest.raises(RuntimeError, match="export"):
         torch.export.export(program, (video.labels,))
+
+
+def test_steve_does_not_render_from_stale_pruned_positions():
+    model = fresh("steve")
+    expected = model.render(CLIP)
+    prune.identity(model.decoder, "positions")
+    with pytest.raises(ValueError, match=r"call prune\.remove"):
+        model.render(CLIP)
+    prune.remove(model.decoder, "positions")
+    assert torch.equal(model.render(CLIP), expected)

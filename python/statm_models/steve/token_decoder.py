@@ -78,6 +78,8 @@ class TokenDecoder(nn.Module):
     @torch.no_grad()
     def greedy(self, context: Tensor) -> Tensor:
         """The likeliest token at each place in turn, [F, L]."""
+        if {"start", "positions"} & vars(self).keys():  # a hook computes them, and only `forward` runs it
+            raise ValueError("greedy decoding would read a stale start or positions; call prune.remove on them first")
         slots = [block.cross.entries(context) for block in self.blocks]
         caches = [each.new_empty(*each.shape[:3], self.length, each.shape[4]) for each in slots]
         x, tokens = self.start.expand(len(context), 1, -1), []
