@@ -1,11 +1,13 @@
 """Writing files so that a crash or a full disk leaves what was there before, and naming those that cannot be read."""
 
+import glob
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, BinaryIO
@@ -14,6 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 PARTIAL_SUFFIX, LOCK_NAME = ".partial", ".lock"
+_WRITER_LOCK_SUFFIX = LOCK_NAME + PARTIAL_SUFFIX
 MAX_JSON_BYTES = 1 << 29
 # What a parser raises for content that it did not expect.
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MemoryError, EOFError)
@@ -23,30 +26,61 @@ NPY_ERRORS = (SyntaxError, TokenError)
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Gives a path beside `path` to write a file or folder at. It takes the name of `path` once it is whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    """Gives a path beside `path` to write a file or folder at. It takes the name of `path` once it is whole.
+
+    What a killed writer of the same path left behind is cleared first. A link to a folder is written through.
+    """
+    path = _destination(path)
+    _clear_leftovers(path.parent, f".{glob.escape(path.name)}.*")
+    token = secrets.token_hex(6)  # not the process id, which containers on two nodes share
+    partial = path.with_name(f".{path.name}.{token}{PARTIAL_SUFFIX}")
     try:
-        yield partial
-        if partial.is_file():
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.replace(path)
+        with FileLock(_lock_of(partial)):
+            yield partial
+            if partial.is_file():
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+            try:
+                partial.replace(path)
+            except OSError as error:
+                kept = partial.replace(path.with_stem(f"{path.stem}-{token}"))
+                raise OSError(f"{path}: cannot be replaced ({error.strerror}), so the result is in {kept}") from None
     finally:
         remove(partial)
+        remove(_lock_of(partial))
 
 
 @contextmanager
 def locked(folder: Path, doing: str) -> Iterator[None]:
     """For the one process that may write there. It clears away what a killed one left half written."""
-    folder.mkdir(parents=True, exist_ok=True)
+    _destination(folder).mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / LOCK_NAME).acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"{folder}: another process is {doing} there") from None
     with lock:
-        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-            remove(leftover)
+        _clear_leftovers(folder, ".*")
         yield
+
+
+def _destination(path: Path) -> Path:
+    """Where a link leads, unless that is a file: another name's content is never replaced."""
+    return path if path.is_file() else Path(os.path.realpath(path))
+
+
+def _lock_of(partial: Path) -> Path:
+    """Its writer holds this lock, and the system frees it when the writer dies."""
+    return partial.with_suffix(_WRITER_LOCK_SUFFIX)
+
+
+def _clear_leftovers(folder: Path, pattern: str) -> None:
+    """Remove the partial files of that pattern whose writer is gone."""
+    for found in list(folder.glob(f"{pattern}{PARTIAL_SUFFIX}")):
+        partial = found.with_name(found.name.replace(_WRITER_LOCK_SUFFIX, PARTIAL_SUFFIX))
+        with suppress(Timeout, FileNotFoundError, PermissionError):  # in use, just finished, or another user's
+            with FileLock(_lock_of(partial), timeout=0):
+                remove(partial)
+            remove(_lock_of(partial))
 
 
 @contextmanager
@@ -92,10 +126,15 @@ def remove(path: Path) -> None:
 
 
 def expect_free(path: Path) -> None:
-    """Fail before the work is done, and not after it."""
+    """Raise unless `atomic` can write there and replace nothing: before the work is done, and not after it."""
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise FileExistsError(f"{path}: exists already; remove it, or choose another output")
-    path.absolute().parent.mkdir(parents=True, exist_ok=True)
+    target = _destination(path)
+    if os.path.ismount(target) or target == Path.cwd():
+        raise FileExistsError(f"{path}: is a mount point or the working folder; name a new folder inside it")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"{path}: cannot be written, as {target.parent} is read-only")
 
 
 class GrowingArray:
