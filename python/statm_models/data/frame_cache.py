@@ -1,41 +1,59 @@
 """Videos decoded once for training, into memory-mapped 8-bit frames of the model's size."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from filelock import FileLock
 
 from statm_models.data.clip import Clip
-from statm_models.data.video import IMAGE_SUFFIXES, iter_frames, squeezed
-from statm_models.files import GrowingArray, atomic
+from statm_models.data.frame_folders import frame_files
+from statm_models.data.video import iter_frames, iter_images, squeezed
+from statm_models.files import GrowingArray, atomic, content_digest, naming
 from statm_models.progress import tracked
 
-_VERSION = 1
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_VERSION = 2
 
 
-def parts_of(video: Path) -> list[Path]:
-    return (
-        sorted(file for file in video.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES) if video.is_dir() else [video]
-    )
+def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: Sequence[Path] | None = None) -> Path:
+    """The .npy file of a video's frames, uint8 [T, 3, size, size]. Its name starts with a digest of the video's bytes.
 
-
-def cached_frames(video: Path, size: int, cache: Path, antialias: bool) -> Path:
-    stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts_of(video)]
-    file = cache / f"{hashlib.sha256(ascii((_VERSION, size, antialias, stamps)).encode()).hexdigest()[:32]}.npy"
+    Args:
+        video: a file, or a folder of frames. One that cannot be read raises a ValueError.
+        images: the folder's frames in order, if they are known.
+    """
+    if images is None and video.is_dir():
+        images = frame_files(video).files
+    file = cache / f"{video_digest(video, images)}-{size}-{'antialiased' if antialias else 'plain'}-v{_VERSION}.npy"
     if not file.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_suffix(".lock")):  # ranks share the cache
             if not file.exists():
                 with atomic(file) as partial, partial.open("wb") as opened:
                     array = GrowingArray(opened)
-                    for frame in iter_frames(video):
+                    for frame in iter_images(images) if images else iter_frames(video):
                         array.extend(squeezed(frame.pixels[None], size, size, antialias).numpy())
     return file
+
+
+def video_digest(video: Path, images: Sequence[Path] | None) -> str:
+    """Of a file's bytes, or of those of a folder's `images`."""
+    files = images or [video]
+    with naming(video, "cannot be read ({})", OSError):
+        if irregular := [file for file in files if not file.is_file()]:
+            raise ValueError(f"{irregular[0].name} is a broken link, or is not a regular file")
+        return content_digest(files)[:32]
+
+
+def digest_in_name(cached: Path) -> str:
+    """The `video_digest` of the video that `cached_frames` made this file from."""
+    return cached.name.partition("-")[0]
 
 
 def cached_clip(file: Path, start: int, frames: int) -> Clip:
@@ -43,7 +61,7 @@ def cached_clip(file: Path, start: int, frames: int) -> Clip:
     return Clip(pixels / 255, torch.ones(len(pixels), dtype=torch.bool)).padded(frames)
 
 
-def each_in_threads(work: Callable, videos: Sequence) -> list[Any]:
+def each_in_threads(work: Callable[[Item], Result], videos: Sequence[Item]) -> list[Result]:
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
         return list(tracked(pool.map(work, videos), "Decoding videos", len(videos)))

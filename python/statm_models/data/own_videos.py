@@ -1,52 +1,71 @@
 """A user's videos and folders of frames as a training set."""
 
+import hashlib
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from statm_models.data.clip import Clip, Videos
-from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads, parts_of
-from statm_models.data.video import IMAGE_SUFFIXES
+from statm_models.data.find_videos import Found, Video, find_videos
+from statm_models.data.frame_cache import cached_clip, cached_frames, digest_in_name, each_in_threads, video_digest
+from statm_models.data.released_videos import released_cache_file, released_videos, stored_bytes
+from statm_models.progress import log
 
-_VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv"}
-_VIDEO_SUFFIXES |= {".ts", ".webm", ".wmv"}
 
-
-def find_videos(root: Path) -> list[Path]:
-    """Video files, and folders that hold images and no video."""
-    if root.is_file():
-        return [root]
-    found, seen = [], set()
-    for folder, folders, names in os.walk(root, followlinks=True):
-        repeated = os.path.realpath(folder) in seen
-        seen.add(os.path.realpath(folder))
-        folders[:] = [] if repeated else sorted(name for name in folders if not name.startswith("."))
-        files = [] if repeated else [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
-        videos = [file for file in files if file.suffix.lower() in _VIDEO_SUFFIXES]
-        found += videos or [Path(folder)] * any(file.suffix.lower() in IMAGE_SUFFIXES for file in files)
-    if not found:
-        raise ValueError(f"{root}: holds no MOVi shards, videos or folders of frames")
-    return found
+class _Cached(NamedTuple):
+    video: Path
+    file: Path
+    digest: str
 
 
 class OwnVideos(Videos):
-    """An item is a window. Windows cover every frame, so a video's last one may overlap the one before."""
+    """An item is a window. Windows cover every frame, so a video's last one may overlap the one before.
+
+    Videos that cannot be read are named together, and left out.
+
+    Args:
+        root: a video, or a folder that holds videos and folders of frames at any depth.
+        size: the side of the square that frames are squeezed to.
+        frames: the length of a window.
+        cache: the folder for the squeezed frames.
+        as_released: list the videos as version 0.1 did, to resume one of its runs.
+    """
 
     provides = frozenset()
 
-    def __init__(self, root: Path, size: int, frames: int, cache: Path) -> None:
-        videos, self.frames = find_videos(root), frames
-        self._files = each_in_threads(lambda video: cached_frames(video, size, cache, antialias=True), videos)
+    def __init__(self, root: Path, size: int, frames: int, cache: Path, as_released: bool = False) -> None:
+        def decode(video: Video) -> _Cached | str:
+            try:
+                if as_released and (file := released_cache_file(video.path, size, cache)).exists():
+                    return _Cached(video.path, file, video_digest(video.path, video.frames))
+                file = cached_frames(video.path, size, cache, antialias=True, images=video.frames)
+            except ValueError as error:
+                return str(error)
+            return _Cached(video.path, file, digest_in_name(file))
+
+        found = Found(released_videos(root), [], []) if as_released else find_videos(root)
+        for notice in found.notices:
+            log.warning(notice)
+        results = each_in_threads(decode, found.videos)
+        videos = [result for result in results if isinstance(result, _Cached)]
+        faults = found.unreadable + [result for result in results if isinstance(result, str)]
+        if not videos:
+            raise ValueError("; ".join(faults) or f"{root}: holds no videos or folders of frames to train on")
+        if faults:
+            log.warning(f"left out {len(faults):,} of {len(faults) + len(videos):,} videos: {'; '.join(faults)}")
+
+        self.frames = frames
+        self._files = [video.file for video in videos]
         lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
         self._windows = np.array(
             [(i, max(min(t, length - frames), 0)) for i, length in enumerate(lengths) for t in range(0, length, frames)]
         )
         self.description = f"{len(videos):,} videos, {sum(lengths):,} frames"
-        self.fingerprint = repr(
-            [(os.path.relpath(video, root), sum(part.stat().st_size for part in parts_of(video))) for video in videos]
-        )
+        self.fingerprint = repr([(os.path.relpath(each.video, root), stored_bytes(each.video)) for each in videos])
+        self.content = hashlib.sha256("".join(video.digest for video in videos).encode()).hexdigest()
 
     def __len__(self) -> int:
         return len(self._windows)

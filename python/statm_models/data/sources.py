@@ -5,8 +5,9 @@ from pathlib import Path
 
 from statm_models.data.clevrer import SPLITS, Clevrer, files_in, is_clevrer
 from statm_models.data.clip import Videos
+from statm_models.data.find_videos import expect_videos
 from statm_models.data.movi import MOVi, find_shards
-from statm_models.data.own_videos import OwnVideos, find_videos
+from statm_models.data.own_videos import OwnVideos
 from statm_models.data.scenes import Shapes
 from statm_models.files import existing
 
@@ -22,7 +23,7 @@ def kind_of(data: Data) -> str:
         return "movi"
     if root.is_dir() and is_clevrer(root):
         return "clevrer"
-    find_videos(root)
+    expect_videos(root)
     return "own"
 
 
@@ -42,7 +43,8 @@ def data_set(data: Data, split: str, size: int, cache: Path | None = None) -> Vi
     return Shapes(split, size) if kind == "shapes" else MOVi(Path(data), split)
 
 
-def training_videos(data: Data, size: int, frames: int, cache: Path) -> Videos:
-    return (
-        OwnVideos(Path(data), size, frames, cache) if kind_of(data) == "own" else data_set(data, "train", size, cache)
-    )
+def training_videos(data: Data, size: int, frames: int, cache: Path, *, as_released: bool = False) -> Videos:
+    """The split `train`, or a user's videos. `as_released` lists those as version 0.1 did, to resume its runs."""
+    if kind_of(data) == "own":
+        return OwnVideos(Path(data), size, frames, cache, as_released)
+    return data_set(data, "train", size, cache)

@@ -1,31 +1,24 @@
-"""Reading videos and folders of frames, with PyAV."""
+"""Reading videos and folders of frames as upright RGB."""
 
+import io
 import os
-import re
 import warnings
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_models.files import existing
-
-if TYPE_CHECKING:
-    from av import VideoFrame
-    from av.container import InputContainer
-    from av.video.reformatter import VideoReformatter
+from statm_models.data.frame_folders import frame_files
+from statm_models.data.upright_rgb import Orientation, RgbConverter, orientation_of
+from statm_models.files import existing, naming
 
 MAX_DECODED_BYTES = 8 * 2**30
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# FFmpeg would draw a text file as a video.
-_TEXT_CODECS = {"ansi", "bintext", "idf", "xbin"}
-# How much earlier than its header says a file may end, in seconds, since headers round.
-_DURATION_SLACK = 0.25
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_SUBFILE_TYPE = 254  # a tag, whose lowest bit marks a thumbnail
 
 
 class DamagedVideoWarning(UserWarning):
@@ -34,7 +27,7 @@ class DamagedVideoWarning(UserWarning):
 
 class Frame(NamedTuple):
     pixels: Tensor  # uint8 [3, height, width]
-    seconds: float | None  # None in a folder of frames
+    seconds: float | None  # None in a folder of frames or a TIFF
 
 
 def read_video(path: str | os.PathLike[str], *, max_bytes: int = MAX_DECODED_BYTES) -> Tensor:
@@ -61,8 +54,16 @@ def iter_frames(path: str | os.PathLike[str]) -> Iterator[Frame]:
     return (frame for frame, _ in _frames(Path(path)))
 
 
+def iter_images(files: Sequence[Path]) -> Iterator[Frame]:
+    """Still images of one size, as a video's frames."""
+    converter = RgbConverter()
+    return _of_one_size((file, _still(file, converter)) for file in files)
+
+
 def count_frames(path: str | os.PathLike[str]) -> int | None:
-    """What the header or the folder promises, if anything."""
+    """What a file's header promises, if anything. A folder is read through, so a bad image is found before any work."""
+    if existing(path).is_dir():
+        return sum(1 for _ in iter_images(frame_files(Path(path)).files))
     return next(_frames(Path(path)))[1] or None
 
 
@@ -73,101 +74,95 @@ def squeezed(frames: Tensor, height: int, width: int, antialias: bool = True) ->
 
 def _frames(path: Path) -> Iterator[tuple[Frame, int]]:
     """Each frame, with the number of frames that the header or the folder promises (0 if unknown)."""
-    from av.video.reformatter import VideoReformatter
+    if not existing(path).is_dir():
+        return _file_frames(path, RgbConverter())
+    files, notices = frame_files(path)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=3)
+    return ((frame, len(files)) for frame in iter_images(files))
 
-    # PyAV's shared one keeps its threads, and a forked loader worker would wait for them for ever.
-    return (_folder_frames if existing(path).is_dir() else _file_frames)(path, VideoReformatter())
+
+def _still(file: Path, converter: RgbConverter) -> Frame:
+    frames = _file_frames(file, converter)
+    first, _ = next(frames)
+    if next(frames, None) is not None:
+        raise ValueError(f"{file}: an animation or several pages among a folder's frames; move it, or read it alone")
+    return first
 
 
-def _folder_frames(folder: Path, converter: "VideoReformatter") -> Iterator[tuple[Frame, int]]:
-    files = [
-        file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".")
-    ]
-    if not files:
-        raise ValueError(f"{folder}: the folder has no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
+def _of_one_size(images: Iterable[tuple[object, Frame]]) -> Iterator[Frame]:
+    """Takes each image with its name."""
     shape = None
-    for file in sorted(files, key=_numeric_order):
-        for index, (frame, _) in enumerate(_file_frames(file, converter)):
-            if index:
-                raise ValueError(f"{file}: an animation among a folder's frames; move it, or read it alone")
-            shape = shape or frame.pixels.shape
-            if frame.pixels.shape != shape:
-                _, height, width = frame.pixels.shape
-                raise ValueError(f"{file}: is {width}x{height}, but the frames before it are {shape[2]}x{shape[1]}")
-            yield Frame(frame.pixels, None), len(files)
+    for name, frame in images:
+        shape = shape or frame.pixels.shape
+        if frame.pixels.shape != shape:
+            _, height, width = frame.pixels.shape
+            raise ValueError(f"{name}: is {width}x{height}, but the frames before it are {shape[2]}x{shape[1]}")
+        yield Frame(frame.pixels, None)
 
 
-def _numeric_order(file: Path) -> tuple[list[int | str], str]:
-    parts = re.split(r"(\d+)", file.stem.lower())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
-
-
-def _file_frames(path: Path, converter: "VideoReformatter") -> Iterator[tuple[Frame, int]]:
-    import av
-
+def _file_frames(path: Path, converter: RgbConverter) -> Iterator[tuple[Frame, int]]:
     if not path.is_file() or path.stat().st_size == 0:
         raise ValueError(f"{path}: is empty, or is not a regular file")
-    count, size = 0, None
+    with path.open("rb") as file:
+        if file.peek().startswith(_TIFF_SIGNATURES):
+            yield from ((frame, 0) for frame in _of_one_size(_tiff_pages(path, file, converter)))
+        else:
+            yield from _decoded(path, file, converter)
+
+
+def _tiff_pages(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator[tuple[str, Frame]]:
+    """Each page with its name. FFmpeg reads only a file's first page, so Pillow hands it one at a time."""
+    from PIL import Image, ImageSequence, TiffImagePlugin
+
+    def unreadable() -> AbstractContextManager[None]:
+        return naming(path, "not a readable TIFF ({})", OSError, SyntaxError, Image.DecompressionBombError)
+
+    with unreadable():
+        image = TiffImagePlugin.TiffImageFile(path)
+    with image:
+        with unreadable():
+            pages = [
+                image.tell() for _ in ImageSequence.Iterator(image) if not image.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & 1
+            ]
+        if pages in ([], [0]):
+            yield str(path), next(_decoded(path, file, converter))[0]
+            return
+        for page in pages:
+            single = io.BytesIO()
+            with unreadable():
+                image.seek(page)
+                image.copy().save(single, "TIFF", compression="raw")
+            single.seek(0)
+            yield f"{path}, page {page + 1}", next(_decoded(path, single, converter))[0]
+
+
+def _decoded(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator[tuple[Frame, int]]:
+    import av
+
+    from statm_models.data import decoding
+
+    count = 0
     try:
-        # FFmpeg gets an open file and no protocol, so neither a name nor a playlist can send it anywhere else.
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container,
-        ):
-            for frame, aspect, promised in _decode(container):
-                # A stream may change its size on the way, and its pixels need not be square.
-                size = size or (max(round(frame.width * aspect), 1), frame.height)
-                yield Frame(_upright_rgb(frame, converter, *size), frame.time), promised
+        with decoding.open_video(file) as container:
+            stream = decoding.video_stream(container)
+            if stream is None:
+                raise ValueError(f"{path}: has no video frames")
+            orientation, size = Orientation(), None
+            for frame, seconds in decoding.decode(container, stream):
+                orientation = orientation_of(frame) or orientation  # H.264 may state it in the first frame alone
+                if size is None:  # a stream may change its size on the way, and its pixels need not be square
+                    stored = frame.height, max(round(frame.width * float(stream.sample_aspect_ratio or 1)), 1)
+                    size = stored[::-1] if orientation.transposed else stored
+                yield Frame(converter.upright(frame, orientation, size), seconds), decoding.promised_frames(stream)
                 count += 1
-    except (av.FFmpegError, EOFError) as error:
-        cause = error.strerror if isinstance(error, av.FFmpegError) else error
+            if container.format.name == "gif":
+                decoding.expect_whole_gif(file, count)
+    except (av.FFmpegError, decoding.DamageError, OSError) as error:  # a damaged index may ask for an impossible seek
+        cause = getattr(error, "strerror", None) or error
         if count == 0:
             raise ValueError(f"{path}: not a readable video or image ({cause})") from error
         message = f"{path}: cut short or damaged ({cause}); only its first {count} frames were read"
-        warnings.warn(message, DamagedVideoWarning, stacklevel=3)
+        warnings.warn(message, DamagedVideoWarning, stacklevel=4)
     if count == 0:
         raise ValueError(f"{path}: has no video frames")
-
-
-def _decode(container: "InputContainer") -> Iterator[tuple["VideoFrame", float, int]]:
-    """Each frame, with the stream's pixel aspect ratio and frame count. Raises after the last good frame."""
-    import av
-
-    streams = [stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic]
-    if not streams or streams[0].name in _TEXT_CODECS:
-        return
-    stream, end = streams[0], 0.0
-    for packet in container.demux():
-        if packet.pts is not None and packet.time_base is not None:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is stream:
-            for frame in stream.decode(packet):
-                if frame.is_corrupt:
-                    raise EOFError("a frame is corrupt")
-                yield frame, float(stream.sample_aspect_ratio or 1), stream.frames
-    # Some formats, such as WebM, just stop when they are cut.
-    duration = (container.duration or 0) / av.time_base
-    if 0 < end < duration - _DURATION_SLACK:
-        raise EOFError(f"it ends at {end:.1f} of {duration:.1f} s")
-
-
-def _upright_rgb(frame: "VideoFrame", converter: "VideoReformatter", width: int, height: int) -> Tensor:
-    from av.video.reformatter import Interpolation
-
-    # FFmpeg's default takes a quick path that repeats the chroma samples, and is several levels off.
-    exact = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
-    convert = partial(converter.reformat, frame, width, height, interpolation=exact, threads=torch.get_num_threads())
-    if any(component.is_alpha for component in frame.format.components) or frame.format.has_palette:
-        rgba = convert(format="rgba").to_ndarray().astype(np.uint16)
-        rgb = ((rgba[..., :3] * rgba[..., 3:] + 127) // 255).astype(np.uint8)  # over black
-    else:
-        rgb = convert(format="rgb24").to_ndarray().astype(np.uint8)
-    pixels = torch.from_numpy(rgb).permute(2, 0, 1)
-    # Holds a phone video's rotation and a photo's EXIF orientation alike, mirrored ones included.
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is not None:
-        across, skew_down, _, skew_across, down = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        if abs(skew_down) > abs(across):
-            pixels, across, down = pixels.mT, skew_across, skew_down
-        pixels = pixels.flip([axis for axis, step in ((1, down), (2, across)) if step < 0])
-    return pixels.contiguous()
