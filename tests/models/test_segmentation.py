@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.recorded import DATA
 pytest.importorskip("av")
 Image = pytest.importorskip("PIL.Image")
 from statm_models.data.video import iter_frames, squeezed  # noqa: E402
+from statm_models.tracking.tracker import Tracker  # noqa: E402
 
 VIDEOS = DATA / "videos"
 BOXES = [[0.1, 0.0, 0.4, 0.3], [0.5, 0.1, 0.9, 0.5]]
@@ -65,6 +67,8 @@ def test_a_model_that_starts_from_masks(tmp_path):
     Image.fromarray(labels).save(tmp_path / "first.png")
     arguments = "segment", model, VIDEOS / "one_frame.mp4", "--out", tmp_path / "out"
     assert_refused(statm(*arguments), "first frame's masks")
+    Image.fromarray(labels.T).save(tmp_path / "turned.png")
+    assert_refused(statm(*arguments, "--masks", tmp_path / "turned.png"), "is 64x96, but the video's frames are 96x64")
     assert statm_json(*arguments, "--masks", tmp_path / "first.png")["slots"] == 4
 
 
@@ -80,3 +84,10 @@ def test_bad_arguments_get_one_line_and_leave_nothing(model, tmp_path):
     ]:
         assert_refused(statm("segment", model, "--out", tmp_path / "out", *arguments), cause)
         assert list(tmp_path.iterdir()) == [model]
+
+
+def test_a_folders_last_frame_is_checked_before_its_first_is_tracked(model, tmp_path, monkeypatch):
+    frames = shutil.copytree(VIDEOS / "frames_unpadded", tmp_path / "frames")
+    (frames / "12.png").write_bytes(b"not an image")
+    monkeypatch.setattr(Tracker, "track", lambda *_, **__: pytest.fail("the work began"))
+    assert_refused(statm("segment", model, frames, "--out", tmp_path / "out", "--box", "0,0,1,1"), "12.png: not a")

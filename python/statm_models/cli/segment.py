@@ -17,7 +17,7 @@ def segment(
     out: Annotated[Path | None, typer.Option(help="A new folder.", show_default="VIDEO-segmented")] = None,
     box: Annotated[list[str] | None, typer.Option(metavar="TOP,LEFT,BOTTOM,RIGHT", help=_BOX_HELP)] = None,
     boxes: Annotated[Path | None, typer.Option(help="A JSON list of such boxes.", show_default=False)] = None,
-    masks: Annotated[Path | None, typer.Option(help="For a model that starts from masks: a PNG.")] = None,
+    masks: Annotated[Path | None, typer.Option(help="For a model that starts from masks: a PNG of frame 0.")] = None,
     attention: Annotated[bool, typer.Option("--attention", help="Also write the corrector's attention.")] = False,
     capacity: Capacity = None,
     overrides: Overrides = None,

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,13 @@ from statm_models.devices import device_named, inference
 from statm_models.files import GrowingArray, atomic, expect_free
 from statm_models.pictures import palette
 from statm_models.progress import log, tracked
+from statm_models.tracking.first_masks import MAX_OBJECTS, read_masks
 from statm_models.tracking.tracker import Tracker, Tracks
 from statm_models.weights.load import load_kind
 
 FORMAT_VERSION = 1
 # In place of an unlimited memory: the longest that the paper evaluates.
 DEFAULT_CAPACITY = 24
-_MAX_BOXES = 255  # labels are bytes
 _CHUNK_FRAMES, _CHUNK_PIXELS = 8, 1 << 24
 
 
@@ -46,7 +46,8 @@ def segment(
 
     Args:
         boxes: first-frame (top, left, bottom, right) in [0, 1]. A model that needs them and gets none uses a grid.
-        masks: for a model that starts from masks, a PNG of the first frame whose value k marks object k.
+        masks: for a model that starts from masks, a PNG of the first frame's size. Its value k marks object k, or
+            each grey level or colour marks an object.
         attention: also write the corrector's attention maps.
         overrides: for `load`.
     """
@@ -54,11 +55,14 @@ def segment(
     model = load_kind(checkpoint, Tracker, **overrides).to(target)
     if "capacity" not in overrides:
         model.predictor.capacity = model.predictor.capacity or DEFAULT_CAPACITY
-    frames, hints = iter_frames(video), _hints(model, boxes, masks, target)
+    frames = iter_frames(video)
+    first = next(frames)
+    hints = _hints(model, boxes, masks, first, target)
     expect_free(folder)
+    total = count_frames(video)
     with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
         writer, state = _Writer(partial, stack, attention), None
-        for chunk in _chunks(tracked(frames, "Segmenting", count_frames(video))):
+        for chunk in _chunks(tracked(chain([first], frames), "Segmenting", total)):
             size = model.config.size
             clip = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk]).to(target)[None] / 255
             tracks = model.track(clip, **(hints if state is None else {"state": state}), return_attention=attention)
@@ -77,9 +81,19 @@ def segment(
     return {"folder": str(folder)} | summary
 
 
-def _hints(model: Tracker, boxes: Any, masks: Any, device: torch.device) -> dict[str, Tensor]:
+def _hints(
+    model: Tracker,
+    boxes: Sequence[Sequence[float]] | Tensor | None,
+    masks: str | os.PathLike[str] | None,
+    first: Frame,
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """The keywords that start the model's slots on the `first` frame."""
     kind = model.config.first_slots
-    hints = {} if masks is None else {"masks": _read_masks(Path(masks), model.config.size).to(device)}
+    hints = {}
+    if masks is not None:
+        _, height, width = first.pixels.shape
+        hints["masks"] = read_masks(Path(masks), height, width, model.config.size)[None].to(device)
     if boxes is None and masks is None and kind in ("boxes", "centres"):
         log.info("this model starts from boxes and none were given, so its slots start on a 3x3 grid")
         corners = torch.cartesian_prod(*[torch.arange(3) / 3] * 2)
@@ -89,22 +103,11 @@ def _hints(model: Tracker, boxes: Any, masks: Any, device: torch.device) -> dict
             hints["boxes"] = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, len(boxes), 4)
         except (ValueError, TypeError, RuntimeError):
             raise ValueError("boxes must be a list of (top, left, bottom, right), four numbers each") from None
-        if len(boxes) > _MAX_BOXES:
-            raise ValueError(f"{len(boxes):,} boxes exceed the limit of {_MAX_BOXES}")
+        if len(boxes) > MAX_OBJECTS:
+            raise ValueError(f"{len(boxes):,} boxes exceed the limit of {MAX_OBJECTS}")
     if kind == "masks" and masks is None:
         raise ValueError("this model starts from the first frame's masks; give them as a PNG")
     return hints
-
-
-def _read_masks(path: Path, size: int) -> Tensor:
-    with Image.open(path, formats=["PNG"]) as image:
-        if image.mode not in ("1", "L", "P"):
-            raise ValueError(f"{path}: must be a grey or palette PNG of object numbers, not {image.mode}")
-        small = image.resize((size, size), Image.Resampling.NEAREST)
-        labels = torch.tensor(np.asarray(small).astype(np.int64))
-    # A black and white mask marks its one object with 255.
-    labels = labels // 255 if labels.unique().tolist() == [0, 255] else labels
-    return (labels == torch.arange(1, int(labels.max()) + 1)[:, None, None])[None]
 
 
 def _chunks(frames: Iterator[Frame]) -> Iterator[list[Frame]]:
