@@ -242,7 +242,7 @@ def slots(name, folder, movi):
 @target("annotation_00000.json", "proposal_00000.json", "train.json")
 def clevrer_file(name, folder, movi):
     file, stored = Path(shutil.copy(next(chain.CLEVRER.rglob(name)), folder)), write_slots(folder)
-    config = statm_models.create("aloe", **chain.ALOE).config
+    config = statm_models.create("aloe", **chain.ALOE | {"slot_count": 3, "slot_dim": 8}).config
 
     def ask():
         questions = Questions(folder, stored, "train", config)
