@@ -224,7 +224,9 @@ def detections(part, folder, movi):
 
 def write_slots(folder):
     extractor = statm_models.create("savi_clevrer", **chain.EXTRACTOR)
-    with SlotStore.writing(folder / "slots", Header("", "", (128, 3, 8), 128, {"train": [0]}), extractor) as store:
+    with SlotStore.writing(
+        folder / "slots", Header("", "CLEVRER train, 1 videos", (128, 3, 8), 128, {"train": [0]}), extractor
+    ) as store:
         store.write("train", {0: torch.zeros(128, 3, 8)})
     return store.folder
 
