@@ -36,16 +36,16 @@ class _GRU(nn.Module):
             nn.init.orthogonal_(gate)
 
     def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
-        """The next state, [rows, dim], from `inputs`, [rows, input_dim]."""
+        """The next state, [..., dim], from `inputs`, [..., input_dim]."""
         if self.has_stock_layers():
-            return self.after_projection(inputs, state, None)
+            return self.after_projection(inputs.flatten(0, -2), state.flatten(0, -2), None).view(state.shape)
         given = self.from_input(inputs).chunk(3, -1)
         held = (self.from_state(state) + self._padded_state_bias(state)).chunk(3, -1)
         candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
         return candidate + (given[1] + held[1]).sigmoid() * (state - candidate)
 
     def after_projection(self, inputs: Tensor, state: Tensor, projection: Tensor | None) -> Tensor:
-        """`forward` on stock layers. `projection` is the weight of a linear layer that `inputs` pass through first."""
+        """`forward` on stock layers, for 2-D tensors. `inputs` are first multiplied by the weight `projection`."""
         weight = self.from_input.weight
         if projection is not None and _merges(len(inputs), projection, weight):
             weight = weight @ projection
