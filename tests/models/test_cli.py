@@ -109,12 +109,12 @@ def test_the_clip_is_never_overwritten(tmp_path):
 
 @pytest.mark.usefixtures("_checked_once")
 def test_demo_on_the_built_in_scenes(report, monkeypatch):
-    monkeypatch.setattr("statm_models.demo.scenes_task._TEST_CLIPS", 2)
+    monkeypatch.setattr("statm_models.demo.scenes._TEST_CLIPS", 2)
     result = statm("demo", "--steps", 3)
     assert result.exit_code == 0, result.output
     assert report.lines()[0] in result.stdout
     assert re.search(r"Video FG-ARI -?[01]\.\d{3}.*\n  2 unseen scenes", result.stdout)
-    assert Image.open("statm-demo.gif").n_frames == 12
+    assert Image.open("statm-demo.gif").n_frames == 24
 
 
 @pytest.mark.usefixtures("_checked_once")

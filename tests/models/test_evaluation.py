@@ -70,3 +70,9 @@ def test_bad_arguments_get_one_line(movi, tmp_path):
         ([path, "--data", tmp_path], "no MOVi shards"),
     ]:
         assert_refused(statm("eval", "--data", movi, *arguments), cause)
+
+
+def test_built_in_scenes_are_drawn_to_the_length_that_is_asked_for():
+    model = statm_models.create("statm_savi_tiny", size=8)
+    scores = statm_models.evaluate(model, "builtin:shapes", frames=25, batch_size=250)
+    assert scores["protocol"]["frames"].startswith("1 to 25,")

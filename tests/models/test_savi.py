@@ -32,7 +32,7 @@ def test_parameter_counts_are_the_papers(size, plain, with_memory, grids):
         with torch.device("meta"):
             model = create(preset)
         # The paper counts the two fixed position grids.
-        assert sum(grid.numel() for grid in model.buffers()) == grids
+        assert sum(part.position.grid.numel() for part in (model.encoder, model.decoder)) == grids
         assert sum(p.numel() for p in model.parameters()) == count - grids
     assert model.state_dict().keys() == dict(model.named_parameters()).keys()
     assert model.training

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 
@@ -29,7 +30,7 @@ def test_outputs_equal_one_pass_of_the_model(model, tmp_path):
     (tmp_path / "boxes.json").write_text(json.dumps(BOXES), encoding="utf-8-sig")
     options = ["--boxes", tmp_path / "boxes.json", "--attention", "--device", "cpu"]
     result = statm_json("segment", model, video, "--out", out, *options)
-    assert (result["frames"], result["slots"], result["capacity"]) == (12, 3, 24)
+    assert (result["frames"], result["slots"], result["capacity"]) == (12, 3, None)
     loaded, clip = statm_models.load(model), squeezed(statm_models.read_video(video), 16, 16)[None] / 255
     with torch.no_grad():
         tracks = loaded.track(clip, torch.tensor([BOXES]), return_attention=True)
@@ -40,6 +41,17 @@ def test_outputs_equal_one_pass_of_the_model(model, tmp_path):
     assert (written == labels.numpy()).mean() > 0.999
     times = [[frame.seconds for frame in iter_frames(path)] for path in (out / "overlay.mp4", video)]
     assert times[0] == pytest.approx(times[1], abs=1e-3)
+
+
+def test_an_unlimited_memory_is_cut_only_past_the_limit_and_with_a_notice(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("statm_models.tracking.segment.MAX_CAPACITY", 10)
+    run = functools.partial(statm_models.segment, model, VIDEOS / "h264.mp4", boxes=BOXES)
+    assert run(tmp_path / "all", capacity=None)["capacity"] is None
+    assert not caplog.messages
+    assert run(tmp_path / "cut")["capacity"] == 10
+    assert caplog.messages == ["from here on the memory keeps the last 10 frames; --capacity all keeps all"]
+    whole, cut = (np.load(tmp_path / name / "slots.npy") for name in ("all", "cut"))
+    np.testing.assert_allclose(cut[:11], whole[:11], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """`statm demo`."""
 
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import track
+
+from statm_models.cli.options import given
 
 
 def demo(
@@ -14,7 +15,7 @@ def demo(
         Path | None, typer.Argument(help="A video, or a folder of frames, to fit in place of the built-in scenes.")
     ] = None,
     out: Annotated[Path, typer.Option(help="The GIF to write.")] = Path("statm-demo.gif"),
-    steps: Annotated[int | None, typer.Option(min=1, help="Training steps.", show_default="about 90 s' worth")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Training steps.", show_default="1,800")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For the weights and the training data.")] = 0,
     slots: Annotated[int | None, typer.Option(min=2, max=16, help="Slots for CLIP.", show_default="10")] = None,
 ) -> None:
@@ -23,30 +24,33 @@ def demo(
         raise ValueError("--slots is for a CLIP; the built-in scenes have one slot per box")
     _check_output(out, clip)
 
-    import torch
-
     from statm_kernels import diagnostics
+    from statm_models.data.sources import SHAPES
+    from statm_models.data.video import iter_frames
     from statm_models.demo.animation import write_animation
-    from statm_models.demo.clip_task import ClipTask
-    from statm_models.demo.scenes_task import ScenesTask
-    from statm_models.demo.train import train
+    from statm_models.demo.clip import segment_clip
+    from statm_models.demo.scenes import score_scenes
+    from statm_models.devices import device_named, inference
+    from statm_models.training.train import train
+    from statm_models.weights.load import load
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(seed)
-    task = ScenesTask(device) if clip is None else ClipTask(clip, slots or 10, device)
-    with torch.random.fork_rng(devices=[]):  # training draws only on the CPU
-        report = diagnostics.check(device=device)
-    print(*report.lines(), sep="\n")
+    if clip is not None:
+        next(iter_frames(clip))  # it has to be one video, where training would take a folder of many
+    device = device_named(None)
+    report = diagnostics.check(device=device.type)
+    print(*report.lines(), sep="\n", flush=True)
     if not report.passed:
         raise typer.Exit(1)
 
-    steps = steps or task.steps
-    print(f"Training statm_savi_tiny on {task.description}", flush=True)
     started = time.perf_counter()
-    for _ in track(train(task.model, task.loss, steps), "Training", total=steps, console=Console(stderr=True)):
-        pass
-    print(f"Trained for {steps:,} steps in {time.perf_counter() - started:.0f} s on {device}")
-    result = task.evaluate()
+    with tempfile.TemporaryDirectory(prefix="statm-demo-") as folder:
+        run = train("statm_savi_tiny", clip or SHAPES, folder, **given(seed=seed, steps=steps, slots=slots))
+        if run.stop_signal:
+            raise typer.Exit(128 + run.stop_signal)
+        model = load(run.checkpoint).to(device)
+    print(f"Trained for {run.steps:,} steps in {time.perf_counter() - started:.0f} s on {device.type}")
+    with inference(device, "float32"):
+        result = score_scenes(model, device) if clip is None else segment_clip(model, clip)
     print(result.summary)
     write_animation(out, result.video, result.labels, result.seconds_per_frame)
     print(f"Wrote {out}")

@@ -77,6 +77,7 @@ class Videos(ABC):
     content: str = ""  # a digest of the data's bytes, whatever its paths and times; empty if there is none
     provides: frozenset[str]  # the optional fields of `Clip`
     frames: int  # of a video, for evaluation
+    most_frames: int | None = None  # that evaluation may ask for, if videos are drawn to any length
     max_objects = 0  # the boxes of a frame
     # Whether a video that cannot be read is reported and left out. Otherwise it is an error.
     skips_unreadable = False

@@ -56,8 +56,8 @@ def digest_in_name(cached: Path) -> str:
     return cached.name.partition("-")[0]
 
 
-def cached_clip(file: Path, start: int, frames: int) -> Clip:
-    pixels = torch.tensor(np.load(file, mmap_mode="r")[start : start + frames])
+def cached_clip(file: Path, start: int, frames: int, stride: int = 1) -> Clip:
+    pixels = torch.tensor(np.load(file, mmap_mode="r")[start : start + frames * stride : stride])
     return Clip(pixels / 255, torch.ones(len(pixels), dtype=torch.bool)).padded(frames)
 
 

@@ -1,6 +1,7 @@
 """A user's videos and folders of frames as a training set."""
 
 import hashlib
+import math
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -8,11 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statm_models.data.clip import Clip, Videos
+from statm_models.data.clip import Clip, Crop, Videos
 from statm_models.data.find_videos import Found, Video, find_videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, digest_in_name, each_in_threads, video_digest
 from statm_models.data.released_videos import released_cache_file, released_videos, stored_bytes
 from statm_models.progress import log
+
+# Augmented clips step through a video by up to a hundredth of its length, so that they see things move.
+_MAX_STRIDE = 8
+_FRAMES_PER_STRIDE = 100
+# Of each side of the frame.
+_SMALLEST_CROP = 0.65
 
 
 class _Cached(NamedTuple):
@@ -58,8 +65,9 @@ class OwnVideos(Videos):
             log.warning(f"left out {len(faults):,} of {len(faults) + len(videos):,} videos: {'; '.join(faults)}")
 
         self.frames = frames
+        self._size = size
         self._files = [video.file for video in videos]
-        lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
+        self._lengths = lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
         self._windows = np.array(
             [(i, max(min(t, length - frames), 0)) for i, length in enumerate(lengths) for t in range(0, length, frames)]
         )
@@ -73,3 +81,15 @@ class OwnVideos(Videos):
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         video, first = self._windows[index]
         return cached_clip(self._files[video], first + start, frames)
+
+    def read_augmented(self, index: int, frames: int, rng: np.random.Generator) -> Clip:
+        """A clip from anywhere in that window's video, with a random stride, crop and mirroring."""
+        video, _ = self._windows[index]
+        length = self._lengths[video]
+        longest_stride = min(_MAX_STRIDE, math.ceil(length / _FRAMES_PER_STRIDE), length // (2 * frames))
+        stride = int(rng.integers(max(longest_stride, 1))) + 1
+        start = int(rng.integers(max(length - (frames - 1) * stride, 1)))
+        sides = rng.integers(math.ceil(_SMALLEST_CROP * self._size), self._size + 1, size=2)
+        corner = rng.integers(self._size + 1 - sides)
+        clip = cached_clip(self._files[video], start, frames, stride).cropped(Crop(*corner.tolist(), *sides.tolist()))
+        return clip._replace(video=clip.video.flip(-1)) if rng.random() < 0.5 else clip

@@ -79,6 +79,7 @@ class Shapes(Videos):
 
     provides = frozenset({"boxes", "labels", "flow"})
     frames = 24
+    most_frames = 1024
     max_objects = MAX_OBJECTS
 
     def __init__(self, split: str, size: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from statm_models.data.video_writer import OUTPUT_COMMENT
 from statm_models.pictures import palette
 
 _GAP = 4
@@ -30,5 +31,13 @@ def write_animation(path: Path, video: Tensor, labels: Tensor, seconds_per_frame
         frames.append(picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE))
     # Encoded first, so that an interruption leaves an earlier file whole.
     encoded = io.BytesIO()
-    frames[0].save(encoded, "GIF", save_all=True, append_images=frames[1:], duration=1000 * seconds_per_frame, loop=0)
+    frames[0].save(
+        encoded,
+        "GIF",
+        save_all=True,
+        append_images=frames[1:],
+        duration=1000 * seconds_per_frame,
+        loop=0,
+        comment=OUTPUT_COMMENT,
+    )
     path.write_bytes(encoded.getvalue())

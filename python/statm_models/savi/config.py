@@ -16,6 +16,8 @@ class SAViConfig:
     dim: int = 128
     # Centre and widen pixels, positions and boxes, which shortens the start of training.
     standardize: bool = False
+    # See and reconstruct frames in colours that stress hue over brightness, which suits natural video.
+    emphasize_hue: bool = False
 
     # From the first frame's "boxes", "centres" or "masks"; or `slots` of "learned" vectors, of unit "noise", or of
     # draws from a learned "gaussian".
@@ -61,6 +63,26 @@ class SAViConfig:
     def hinted(self) -> bool:
         return self.first_slots in HINTS
 
+    def unused(self) -> dict[str, str]:
+        """The fields that have no effect beside the others, each with the reason."""
+        unused = {}
+        if self.hinted:
+            unused["slots"] = f"with first_slots={self.first_slots!r} there is one slot for each object shown"
+        else:
+            unused["box_mlp_dim"] = f"first_slots={self.first_slots!r} takes no boxes or masks"
+        unused["resnet_stages" if self.backbone == "cnn" else "encoder_layers"] = f"the backbone is {self.backbone!r}"
+        if not self.transformer_layers:
+            names = ["transformer_heads", "transformer_dim", "transformer_mlp_dim"]
+            unused |= dict.fromkeys(names, "transformer_layers is 0")
+        if self.predictor != "block":
+            names = ["fusion", "temporal", "norm", "residual"]
+            unused |= dict.fromkeys(names, f"the predictor is {self.predictor!r}, and not the block")
+        elif self.fusion == "none":
+            unused |= dict.fromkeys(["capacity", "temporal", "residual"], "fusion='none' has no memory")
+        if self.decoder == "pixel":
+            unused["decoder_strides"] = "the pixel decoder has no convolutions"
+        return unused
+
     def __post_init__(self) -> None:
         sizes: tuple[str, ...] = ("size", "dim", "box_mlp_dim", "encoder_mlp_dim", "corrector_qkv_dim", "decoder_dim")
         sizes += ("transformer_heads", "transformer_dim", "transformer_mlp_dim")
@@ -81,6 +103,7 @@ class SAViConfig:
         if self.anchor and self.first_slots != "learned":
             raise ValueError('anchor needs first_slots="learned"')
         expect_choice("standardize", self.standardize, (False, True))
+        expect_choice("emphasize_hue", self.emphasize_hue, (False, True))
         expect_choice("decoder", self.decoder, ("conv", "pixel"))
         for name in ("encoder_layers", "decoder_strides", "targets"):
             items = getattr(self, name)

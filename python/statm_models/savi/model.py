@@ -1,6 +1,6 @@
 """The video model: SAVi (Kipf et al., 2022) with STATM as its predictor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from statm_models.savi.config import TARGET_CHANNELS, SAViConfig
 from statm_models.savi.encoder import Encoder
 from statm_models.savi.initial_slots import initial_slots
 from statm_models.savi.pixel_decoder import PixelDecoder
+from statm_models.savi.recolor import emphasize_hue
 from statm_models.tracking.tracker import Tracker, Tracks
 
 
@@ -58,14 +59,29 @@ class SAVi(Tracker):
         """
         if targets.keys() != self.targets.keys():
             raise ValueError(f"targets must be {', '.join(self.targets)}, got {', '.join(targets)}")
-        images, clips = [targets[name] for name in self.targets], len(tracks.slots)
-        target = images[0] if len(images) == 1 else torch.cat(images, dim=2)
+        target = self.packed_targets(targets)
+        clips = len(tracks.slots)
         total, by_channel = self.decoder.squared_error(tracks.slots, target, tracks.state.absent[:, None], counted)
         return total / clips, {name: part.sum() / clips for name, part in self._by_target(by_channel, 0).items()}
+
+    def packed_targets(self, targets: Mapping[str, Tensor]) -> Tensor:
+        """What the decoder should give for those targets, each [B, T, channels, size, size], as one tensor."""
+        images = [self._recolored(targets[name]) if name == "rgb" else targets[name] for name in self.targets]
+        return images[0] if len(images) == 1 else torch.cat(images, dim=2)
+
+    def _recolored(self, video: Tensor) -> Tensor:
+        return emphasize_hue(video) if self._config.emphasize_hue else video
+
+    def _features(self, video: Tensor) -> Iterator[Tensor]:
+        return super()._features(self._recolored(video))
 
     def _by_target(self, channels: Tensor, axis: int) -> dict[str, Tensor]:
         return dict(zip(self.targets, channels.split(list(self.targets.values()), dim=axis), strict=True))
 
     def _guess(self, predicted: Tensor, noise: Tensor | None) -> Tensor:
         anchor = self._config.anchor
-        return predicted + anchor * (self.initial_slots.slots - predicted) if anchor else predicted
+        if not anchor:
+            return predicted
+        # The module is called, so that a pruned or hooked one takes effect. It reads only the batch size.
+        learned, _ = self.initial_slots(predicted, None, None)
+        return predicted + anchor * (learned - predicted)

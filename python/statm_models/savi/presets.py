@@ -22,6 +22,9 @@ _TINY = SAViConfig(
     decoder_dim=32,
     targets=("rgb",),
 )
+_TINY_SETTINGS = SAViSettings(
+    steps=1800, batch_size=8, learning_rate=3e-3, max_grad_norm=0.1, warmup_steps=40, frames=12, early_frames=6
+)
 _SIZES = {"small": SAViConfig(), "medium": _MEDIUM, "large": _LARGE, "pp": _PP}
 
 PRESETS = {
@@ -30,8 +33,5 @@ PRESETS = {
         for prefix, fusion in (("savi", "none"), ("statm_savi", "t+s"))
         for size, config in _SIZES.items()
     },
-    "statm_savi_tiny": (
-        _TINY,
-        SAViSettings(steps=1800, batch_size=8, learning_rate=3e-3, max_grad_norm=0.1, warmup_steps=40),
-    ),
+    "statm_savi_tiny": (_TINY, _TINY_SETTINGS),
 }

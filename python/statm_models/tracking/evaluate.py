@@ -50,7 +50,7 @@ def _scores(model: Tracker, session: Session, split: str, frames: int | None, fi
             "CLEVRER's masks have no identities across frames, so only its own extractors are scored on it"
         )
     frames = videos.frames if frames is None else frames
-    expect_choice("frames", frames, range(1 + first, videos.frames + 1))
+    expect_choice("frames", frames, range(1 + first, (videos.most_frames or videos.frames) + 1))
     clip = frames if clip is None else min(clip, frames)
     expect_choice("clip_frames", clip, [length for length in range(1 + first, frames + 1) if frames % length == 0])
     batch_size = session.batch_size or (32 if session.device.type == "cuda" else 4)

@@ -1,10 +1,11 @@
 """`segment`: track the objects of a video of any length and shape, and write what was found."""
 
 import json
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,21 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
-from statm_models.data.video import Frame, count_frames, iter_frames, squeezed
+from statm_models.data.video import Frame, count_frames, iter_frames
 from statm_models.data.video_writer import video_writer
 from statm_models.devices import device_named, inference
 from statm_models.files import GrowingArray, atomic, expect_free
 from statm_models.pictures import palette
 from statm_models.progress import log, tracked
 from statm_models.tracking.first_masks import MAX_OBJECTS, read_masks
+from statm_models.tracking.streaming import enlarged_labels, track_frames
 from statm_models.tracking.tracker import Tracker, Tracks
 from statm_models.weights.load import load_kind
 
 FORMAT_VERSION = 1
-# In place of an unlimited memory: the longest that the paper evaluates.
-DEFAULT_CAPACITY = 24
-_CHUNK_FRAMES, _CHUNK_PIXELS = 8, 1 << 24
+# A model that was trained with an unlimited memory relies on a clip's first frames, so it keeps as many as it can.
+MAX_CAPACITY = 4096
 
 
 def segment(
@@ -53,21 +53,22 @@ def segment(
     """
     target, folder = device_named(device), Path(out or f"{Path(video).resolve().stem}-segmented")
     model = load_kind(checkpoint, Tracker, **overrides).to(target)
-    if "capacity" not in overrides:
-        model.predictor.capacity = model.predictor.capacity or DEFAULT_CAPACITY
     frames = iter_frames(video)
     first = next(frames)
     hints = _hints(model, boxes, masks, first, target)
     expect_free(folder)
     total = count_frames(video)
+    capped = model.predictor.capacity is None and "capacity" not in overrides and (total or math.inf) > MAX_CAPACITY
+    if capped:
+        model.predictor.capacity = MAX_CAPACITY
+    frames = tracked(chain([first], frames), "Segmenting", total)
     with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
-        writer, state = _Writer(partial, stack, attention), None
-        for chunk in _chunks(tracked(chain([first], frames), "Segmenting", total)):
-            size = model.config.size
-            clip = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk]).to(target)[None] / 255
-            tracks = model.track(clip, **(hints if state is None else {"state": state}), return_attention=attention)
+        writer = _Writer(partial, stack, attention)
+        for chunk, tracks in track_frames(model, frames, hints, attention):
+            overflows = writer.frames <= MAX_CAPACITY < writer.frames + len(chunk)
+            if capped and overflows and tracks.state.memory is not None:
+                log.warning(f"from here on the memory keeps the last {MAX_CAPACITY:,} frames; --capacity all keeps all")
             writer.add(chunk, tracks, model.masks(tracks)[0])
-            state = tracks.state
         summary = {
             "format_version": FORMAT_VERSION,
             "frames": writer.frames,
@@ -110,11 +111,6 @@ def _hints(
     return hints
 
 
-def _chunks(frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-    for first in frames:
-        yield [first, *islice(frames, min(_CHUNK_FRAMES - 1, _CHUNK_PIXELS // first.pixels[0].numel()))]
-
-
 class _Writer:
     def __init__(self, folder: Path, stack: ExitStack, attention: bool) -> None:
         self._masks, self.frames = folder / "masks", 0
@@ -128,7 +124,7 @@ class _Writer:
             array.extend(getattr(tracks, name)[0].float().cpu().numpy())
         colours = palette(masks.shape[1]).numpy().tobytes()
         for frame, shares in zip(frames, masks, strict=True):
-            labels = Image.fromarray(_enlarged_labels(shares.float(), *frame.pixels.shape[1:]).cpu().numpy())
+            labels = Image.fromarray(enlarged_labels(shares.float(), *frame.pixels.shape[1:]).cpu().numpy())
             labels.putpalette(colours)
             labels.save(self._masks / f"{self.frames:06}.png", bits=8, compress_level=1)
             self._overlay(
@@ -136,14 +132,3 @@ class _Writer:
                 frame.seconds,
             )
             self.frames += 1
-
-
-def _enlarged_labels(masks: Tensor, height: int, width: int) -> Tensor:
-    """The argmax of masks [N, size, size] at the video's size, one mask at a time, as frames may be huge."""
-    best = masks.new_full((height, width), -1)
-    labels = torch.zeros_like(best, dtype=torch.uint8)
-    for slot in masks.max(dim=0).indices.unique().tolist():
-        mask = functional.interpolate(masks[None, slot, None], (height, width), mode="bilinear")[0, 0]
-        labels.masked_fill_(mask > best, slot)
-        torch.maximum(best, mask, out=best)
-    return labels

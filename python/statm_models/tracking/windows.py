@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from statm_models.data.clip import Videos, random_crop
+from statm_models.data.clip import Clip, Videos, random_crop
+from statm_models.data.own_videos import OwnVideos
 from statm_models.pictures import filmstrip
 from statm_models.tracking.inputs import expect_provided, hint_fields, hints, model_inputs
 from statm_models.tracking.tracker import Tracker
@@ -24,9 +25,11 @@ class Windows(Examples):
     targets: Sequence[str] = ()
     crop: bool = False
     chosen: Sequence[tuple[int, int]] | None = None  # (video, first frame)
+    augment: bool = False  # for `OwnVideos`
 
     def __post_init__(self) -> None:
         self.description, self.fingerprint = self.videos.description, self.videos.fingerprint
+        self.content = self.videos.content
         self._wanted = hint_fields(self.config) | set(self.targets) - {"rgb"}
         expect_provided(self.videos, self._wanted)
 
@@ -34,13 +37,19 @@ class Windows(Examples):
         return len(self.videos if self.chosen is None else self.chosen)
 
     def example(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
-        starts = self.videos.starts(self.frames)
-        video, start = (index, starts[rng.integers(len(starts))]) if self.chosen is None else self.chosen[index]
-        clip = self.videos.read(video, self.frames, self._wanted, start)
+        clip = self._read(index, rng)
         if self.crop:
             clip = clip.cropped(random_crop(clip.video.shape[2], clip.video.shape[3], rng))
         clip = clip.resized(self.config.size)
         return model_inputs(clip, self.config) | {name: clip.target(name) for name in self.targets}
+
+    def _read(self, index: int, rng: np.random.Generator) -> Clip:
+        if self.augment:
+            assert isinstance(self.videos, OwnVideos)
+            return self.videos.read_augmented(index, self.frames, rng)
+        starts = self.videos.starts(self.frames)
+        video, start = (index, starts[rng.integers(len(starts))]) if self.chosen is None else self.chosen[index]
+        return self.videos.read(video, self.frames, self._wanted, start)
 
 
 def pictures_of(model: Tracker, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

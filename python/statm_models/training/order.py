@@ -31,10 +31,11 @@ class Order:
 
     def batch(self, part: int) -> Any:
         examples, count = [], len(self.examples)
+        source = self.examples.at_step(self.first_step + part // self.accumulate)
         for position in self.positions(part):
             index = int(_shuffled(self.seed, position // count, count)[position % count])
-            examples.append(self.examples.example(index, np.random.default_rng([_EXAMPLE, self.seed, position])))
-        return self.examples.collate(examples)
+            examples.append(source.example(index, np.random.default_rng([_EXAMPLE, self.seed, position])))
+        return source.collate(examples)
 
     def model_seed(self, part: int) -> int:
         """For the model's dropout and noise."""

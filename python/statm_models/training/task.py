@@ -27,6 +27,10 @@ class Examples(ABC):
     def example(self, index: int, rng: np.random.Generator) -> Any:
         """All its randomness comes from `rng`."""
 
+    def at_step(self, step: int) -> "Examples":
+        """The examples as they are at that step of a run, for a curriculum. Their number stays the same."""
+        return self
+
     def collate(self, examples: list) -> Any:
         return default_collate(examples)
 
