@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from statm_models.data.movi import MOVi
-from statm_models.loading import read_ahead
 from statm_models.presets import PRESETS
 from statm_models.tracking.windows import Windows
 from statm_models.training.order import Order
+from statm_models.util.prefetch import read_ahead
 
 
 def clips_per_second(data: Path, preset: str, workers: int, batches: int) -> float:

@@ -16,7 +16,7 @@ def seconds(work: str) -> dict[str, float]:
     case = {"model": "small", "work": work, "batch": 4, "dtype": "float32"}
     calls = contest(case | {"slots": "all"}, CPU, True).calls
     ours = calls.pop("ours")
-    calls["on oneDNN"] = patch("statm_kernels.ops.convolution._suits_winograd", lambda *_: False)(ours)
+    calls["on oneDNN"] = patch("statm_kernels.ops.convolution.op._suits_winograd", lambda *_: False)(ours)
     calls["with Winograd"] = ours
     calls["with MOVi's counts"] = contest(case | {"slots": "movi"}, CPU, False).calls["ours"]
     return {name: timing.seconds for name, timing in time_interleaved(calls, CPU, seconds=0.5).items()}

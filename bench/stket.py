@@ -16,8 +16,8 @@ from torch.utils.flop_counter import flop_registry
 from statm_kernels.diagnostics.machine import default_device, environment
 from statm_kernels.diagnostics.timing import Call, time_interleaved
 from statm_models import Detections, create
+from statm_models.families.stket.config import UNION_SIDE, STKETConfig
 from statm_models.metrics.recall import Graph, Recall
-from statm_models.stket.config import UNION_SIDE, STKETConfig
 
 TEST_VIDEOS, TEST_FRAMES = 1750, 33
 

@@ -24,7 +24,7 @@ from bench.suites.time_space import BATCHES, MEMORIES, SLOTS, WIDTHS
 from statm_kernels import STATM
 from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
-from statm_kernels.fusion import stock_weights
+from statm_kernels.layers.statm_fusion import stock_weights
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.slot import arguments as slot_arguments
@@ -32,7 +32,7 @@ from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space import triton_settings
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.triton_backend import Kernels
-from statm_kernels.ops.triton_launch import Launch, padded
+from statm_kernels.runtime.triton_launch import Launch, padded
 
 GPU = torch.device("cuda")
 DTYPES = (torch.bfloat16, torch.float32)

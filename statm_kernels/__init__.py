@@ -3,17 +3,17 @@
 Shapes: B batch, T frames, L memory entries, N slots, D slot width, H heads, E head width.
 """
 
-from statm_kernels.attention import TimeSpaceAttention
-from statm_kernels.backend import FallbackWarning, use_backend
-from statm_kernels.block import STATM
-from statm_kernels.corrector import SlotAttention
-from statm_kernels.decoder import BroadcastDecoder
-from statm_kernels.dynamics import STATMDynamics
+from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
+from statm_kernels.layers.slot_attention import SlotAttention
+from statm_kernels.layers.stateful_predictor import StatefulPredictor
+from statm_kernels.layers.statm import STATM
+from statm_kernels.layers.statm_dynamics import STATMDynamics
+from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.ragged import ragged_attention
 from statm_kernels.ops.slot import slot_attention
 from statm_kernels.ops.time_space import time_space_attention
-from statm_kernels.predictor import StatefulPredictor
+from statm_kernels.runtime.backend import FallbackWarning, use_backend
 
 __all__ = [
     "STATM",

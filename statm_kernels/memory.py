@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from statm_kernels.ops.checks import expect_mask, expect_positive, expect_shape
-from statm_kernels.ops.layout_cache import autocast_dtype, is_transformed
+from statm_kernels.runtime.checks import expect_mask, expect_positive, expect_shape
+from statm_kernels.runtime.layout_cache import autocast_dtype, is_transformed
 
 
 class RingMemory:

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from statm_kernels import backend as backends
 from statm_kernels import use_backend
-from statm_kernels.ops import buffers
+from statm_kernels.runtime import backend as backends
+from statm_kernels.runtime import buffers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from statm_models.weights.arrays import published_layout
-from statm_models.weights.flax_layout import canonical_path
+from statm_models.commands.load_weights import published_layout
+from statm_models.families.savi.flax_layout import canonical_path
 
 DATA = Path(__file__).parent / "data"
 

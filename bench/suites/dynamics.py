@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.suite import Case, Contest, Size, Suite
-from statm_kernels.dynamics import age_codes
+from statm_kernels.layers.statm_dynamics import age_codes
 from statm_models import create
 
 BURN_IN, STEPS = 6, 42

@@ -11,7 +11,7 @@ from bench.suite import Contest
 from statm_kernels import STATM, BroadcastDecoder, TimeSpaceAttention, use_backend
 from statm_kernels.diagnostics.timing import Call
 from statm_models import create
-from statm_models.aloe.model import Sequences
+from statm_models.families.aloe.model import Sequences
 
 # The module; its loss, from the module and the inputs; and those inputs.
 Step = tuple[nn.Module, Callable[..., Tensor], list[Tensor]]

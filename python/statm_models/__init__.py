@@ -4,23 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from statm_models.commands.evaluate import evaluate as evaluate
+    from statm_models.commands.extract import extract as extract
+    from statm_models.commands.graph import scene_graphs as scene_graphs
+    from statm_models.commands.load import load as load
+    from statm_models.commands.load_weights import load_weights as load_weights
+    from statm_models.commands.predict import predict as predict
+    from statm_models.commands.segment import segment as segment
+    from statm_models.commands.train import train as train
     from statm_models.data.scenes import moving_shapes as moving_shapes
     from statm_models.data.video import DamagedVideoWarning as DamagedVideoWarning
     from statm_models.data.video import read_video as read_video
-    from statm_models.dynamics.predict import predict as predict
-    from statm_models.evaluation import evaluate as evaluate
-    from statm_models.extraction import extract as extract
+    from statm_models.families.stket.detections import Detections as Detections
     from statm_models.metrics.ari import ari as ari
     from statm_models.metrics.ari import fg_ari as fg_ari
     from statm_models.metrics.iou import miou as miou
     from statm_models.presets import create as create
-    from statm_models.stket.detections import Detections as Detections
-    from statm_models.stket.graph import scene_graphs as scene_graphs
-    from statm_models.tracking.segment import segment as segment
-    from statm_models.training.train import train as train
-    from statm_models.weights.arrays import load_weights as load_weights
-    from statm_models.weights.checkpoint import save as save
-    from statm_models.weights.load import load as load
+    from statm_models.storage.checkpoint import save as save
 
 # The rest need the extra [train], so a star import leaves them out.
 __all__ = [
@@ -38,22 +38,22 @@ __all__ = [
 # Imported on first use, so that `statm --help` does not wait for torch, and models need no training stack.
 _HOMES = {
     "DamagedVideoWarning": "data.video",
-    "Detections": "stket.detections",
+    "Detections": "families.stket.detections",
     "ari": "metrics.ari",
     "create": "presets",
-    "evaluate": "evaluation",
-    "extract": "extraction",
+    "evaluate": "commands.evaluate",
+    "extract": "commands.extract",
     "fg_ari": "metrics.ari",
-    "load": "weights.load",
-    "load_weights": "weights.arrays",
+    "load": "commands.load",
+    "load_weights": "commands.load_weights",
     "miou": "metrics.iou",
     "moving_shapes": "data.scenes",
-    "predict": "dynamics.predict",
+    "predict": "commands.predict",
     "read_video": "data.video",
-    "save": "weights.checkpoint",
-    "scene_graphs": "stket.graph",
-    "segment": "tracking.segment",
-    "train": "training.train",
+    "save": "storage.checkpoint",
+    "scene_graphs": "commands.graph",
+    "segment": "commands.segment",
+    "train": "commands.train",
 }
 
 

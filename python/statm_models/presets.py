@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from statm_models.aloe.config import AloeConfig, AloeSettings
-from statm_models.dynamics.config import DynamicsConfig, DynamicsSettings
-from statm_models.extractor.config import ExtractorConfig, ExtractorSettings
-from statm_models.families import family_of
-from statm_models.savi.presets import PRESETS as SAVI_PRESETS
-from statm_models.steve.config import STEVEConfig, STEVESettings
-from statm_models.stket.config import STKETConfig, STKETSettings
+from statm_models.families.aloe.config import AloeConfig, AloeSettings
+from statm_models.families.dynamics.config import DynamicsConfig, DynamicsSettings
+from statm_models.families.extractor.config import ExtractorConfig, ExtractorSettings
+from statm_models.families.savi.presets import PRESETS as SAVI_PRESETS
+from statm_models.families.steve.config import STEVEConfig, STEVESettings
+from statm_models.families.stket.config import STKETConfig, STKETSettings
+from statm_models.registry import family_of
 
 
 class Preset(NamedTuple):

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from statm_kernels import backend
 from statm_kernels.diagnostics.machine import default_device, environment
 from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
-from statm_kernels.ops.checks import expect_choice, expect_positive
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import OP, time_space_attention
+from statm_kernels.runtime import backend
+from statm_kernels.runtime.checks import expect_choice, expect_positive
 
 # Of an array's largest value: a few roundings of the dtype.
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}

@@ -14,7 +14,6 @@ from triton.backends.compiler import GPUTarget
 
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
-from statm_kernels.ops.fused_op import KERNEL_DTYPES
 from statm_kernels.ops.ragged import arguments as ragged_arguments
 from statm_kernels.ops.ragged import triton_backend as ragged
 from statm_kernels.ops.readout import triton_backend as readout
@@ -24,7 +23,8 @@ from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.ops.time_space.triton_backend import Kernels
 from statm_kernels.ops.time_space.triton_settings import choose_tiling
-from statm_kernels.ops.triton_launch import padded
+from statm_kernels.runtime.fused_op import KERNEL_DTYPES
+from statm_kernels.runtime.triton_launch import padded
 from tests.kernels.cases import SPACE, TIME, Case
 
 EVERY_KEYWORD = Case(counts=(1, 1), heads=4, ages=("age_keys", "age_values"), masked=True, dropout_p=0.1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics, ragged_attention, slot_attention
-from statm_kernels.ops.group_norm import group_norm
+from statm_kernels.ops.group_norm.op import group_norm
 from tests.kernels.cases import Case, evaluate
 from tests.kernels.test_cpp import _cpu, instruction_set  # noqa: F401
 

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import BroadcastDecoder, mixture, use_backend
+from statm_kernels import BroadcastDecoder, use_backend
 from statm_kernels.diagnostics.machine import peak_bytes
+from statm_kernels.layers import mixture_decoder as mixture
 from tests.kernels.cases import assert_agree
 from tests.kernels.test_memory import gradients
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from statm_kernels import STATMDynamics, use_backend
-from statm_kernels.dynamics import age_codes
+from statm_kernels.layers.statm_dynamics import age_codes
 from tests.kernels.cases import assert_agree
 from tests.kernels.test_memory import gradients
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo import compiled_autograd
 
 from statm_kernels import STATM, RingMemory, use_backend
-from statm_kernels.fusion import plan_for
+from statm_kernels.layers.statm_fusion import plan_for
 from tests.kernels.cases import assert_agree
 from tests.kernels.test_memory import gradients, run
 
@@ -59,7 +59,7 @@ def assert_training_matches(block, clip, tolerance, slot_mask=None):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_cpu_takes_a_large_batch_of_clips_in_parts(masked, monkeypatch):
-    monkeypatch.setattr("statm_kernels.fusion._CPU_ROWS_AT_ONCE", 40)
+    monkeypatch.setattr("statm_kernels.layers.statm_fusion._CPU_ROWS_AT_ONCE", 40)
     block, clip = scrambled("cpu", capacity=3, **SMALL), torch.randn(7, 4, 5, 16)
     slot_mask = torch.arange(5) <= torch.arange(7)[:, None] if masked else None
     assert plan_for(block, clip, slot_mask)[0].sequence_parts() == 4

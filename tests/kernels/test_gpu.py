@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def binaries():
-    from statm_kernels.ops.triton_launch import binaries
+    from statm_kernels.runtime.triton_launch import binaries
 
     return binaries
 

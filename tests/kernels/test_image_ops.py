@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from statm_kernels import use_backend
-from statm_kernels.ops.convolution import conv, doubling_conv
-from statm_kernels.ops.group_norm import group_norm
+from statm_kernels.ops.convolution.op import conv, doubling_conv
+from statm_kernels.ops.group_norm.op import group_norm
 from statm_kernels.ops.readout import rectified_readout
 from tests.kernels.cases import TOLERANCE, assert_agree, evaluate, evaluate_exactly
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from statm_kernels.ops.linear import linear
+from statm_kernels.ops.linear.op import linear
 
 
 @pytest.mark.parametrize("relu", [False, True])

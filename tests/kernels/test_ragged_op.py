@@ -157,7 +157,7 @@ def test_bad_arguments_are_named(change, error, message):
 
 @pytest.mark.gpu
 def test_no_host_read_and_no_new_binary_for_other_videos():
-    from statm_kernels.ops.triton_launch import binaries
+    from statm_kernels.runtime.triton_launch import binaries
 
     def run(sizes):
         arguments = Groups(sizes, heads=8, width=242, dropout_p=0.1).arguments("cuda")

@@ -10,8 +10,8 @@ import statm_models
 from statm_models.data.action_genome import OBJECTS_FILE, read_split
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES, plain
 from statm_models.data.plain_pickle import read_pickle
-from statm_models.stket.config import STKETConfig
-from statm_models.stket.knowledge import count_knowledge
+from statm_models.families.stket.config import STKETConfig
+from statm_models.families.stket.knowledge import count_knowledge
 from tests.recorded import DATA, load_case
 
 ROOT = DATA / "action_genome"
@@ -20,7 +20,7 @@ ROOT = DATA / "action_genome"
 def test_the_sample_is_read_as_the_authors_loader_reads_it():
     pytest.importorskip("torchvision")
     pytest.importorskip("av")
-    from statm_models.stket.detector import prepare
+    from statm_models.families.stket.detector import prepare
 
     case = load_case("stket", "sample_dataset")
     for split in ("test", "train"):

@@ -6,18 +6,18 @@ import torch
 
 import statm_models
 from statm_models import create, load_weights
+from statm_models.families.savi.flax_layout import flax_layout
+from statm_models.families.savi.settings import SAViSettings
 from statm_models.presets import PRESETS
-from statm_models.savi.settings import SAViSettings
 from statm_models.training.settings import warm_cosine
-from statm_models.weights.flax_layout import flax_layout
 from tests.models.test_recorded_savi import assert_outputs_match, training_loss
 from tests.models.test_savi import SMALL
 from tests.recorded import DATA, load_case
 
 msgpack = pytest.importorskip("msgpack")
 safetensors = pytest.importorskip("safetensors.torch")
-from statm_models.weights.checkpoint import checksum  # noqa: E402
-from statm_models.weights.flax_file import implied_config, read_flax  # noqa: E402
+from statm_models.storage.checkpoint import checksum  # noqa: E402
+from statm_models.storage.flax_file import implied_config, read_flax  # noqa: E402
 
 SMALL_FLAX = DATA / "flax/small_flax035/checkpoints-0/ckpt-2.flax"
 

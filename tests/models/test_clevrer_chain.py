@@ -13,7 +13,7 @@ from tests.models.test_recorded_prediction import CLEVRER
 
 pytest.importorskip("lightning")
 pytest.importorskip("av")
-from statm_models.tracking.slot_store import SlotStore
+from statm_models.storage.slot_store import SlotStore
 
 EXTRACTOR = {"size": 16, "slots": 3, "dim": 8, "cnn_dim": 4, "feature_dim": 8, "slot_mlp_dim": 8, "decoder_dim": 4}
 DYNAMICS = {"dim": 8, "heads": 2, "mlp_dim": 8, "layers": 1}

@@ -109,7 +109,7 @@ def test_the_clip_is_never_overwritten(tmp_path):
 
 @pytest.mark.usefixtures("_checked_once")
 def test_demo_on_the_built_in_scenes(report, monkeypatch):
-    monkeypatch.setattr("statm_models.demo.scenes._TEST_CLIPS", 2)
+    monkeypatch.setattr("statm_models.commands.demo.scenes._TEST_CLIPS", 2)
     result = statm("demo", "--steps", 3)
     assert result.exit_code == 0, result.output
     assert report.lines()[0] in result.stdout

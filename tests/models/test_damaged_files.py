@@ -26,13 +26,13 @@ from tests.models.test_scene_graphs import released_state, write_detections
 from tests.recorded import DATA
 
 msgpack = pytest.importorskip("msgpack")
-from statm_models.aloe.questions import Questions  # noqa: E402
 from statm_models.data import action_genome, clevrer  # noqa: E402
 from statm_models.data.movi import MOVi  # noqa: E402
 from statm_models.data.tfrecord import list_records  # noqa: E402
-from statm_models.stket.given_boxes import read_boxes  # noqa: E402
-from statm_models.stket.task import SceneFiles  # noqa: E402
-from statm_models.tracking.slot_store import Header, SlotStore  # noqa: E402
+from statm_models.families.aloe.questions import Questions  # noqa: E402
+from statm_models.families.stket.given_boxes import read_boxes  # noqa: E402
+from statm_models.families.stket.task import SceneFiles  # noqa: E402
+from statm_models.storage.slot_store import Header, SlotStore  # noqa: E402
 from statm_models.training.run_folder import RunFolder  # noqa: E402
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from statm_models import create, load, moving_shapes, train
+from statm_models.commands.demo import clip
 from statm_models.data import scenes as scenes_module
-from statm_models.demo import clip
+from statm_models.families.savi import task as savi_task
+from statm_models.families.savi.recolor import emphasize_hue
+from statm_models.families.savi.sampled_loss import Sample
 from statm_models.presets import PRESETS
-from statm_models.savi import task as savi_task
-from statm_models.savi.recolor import emphasize_hue
-from statm_models.savi.sampled_loss import Sample
 from statm_models.training.order import Order
 from statm_models.training.soap import Soap
 from tests.recorded import DATA
@@ -18,7 +18,7 @@ CLIP = DATA / "videos" / "h264.mp4"
 def test_the_opening_binds_each_slot_to_its_box(tmp_path, monkeypatch):
     """With the colour loss alone, many seeds give the background to the objects' slots."""
     monkeypatch.setattr(savi_task, "OPENING", 1.0)
-    monkeypatch.setattr("statm_models.savi.sampled_loss.OPENING", 1.0)
+    monkeypatch.setattr("statm_models.families.savi.sampled_loss.OPENING", 1.0)
     model = load(train("statm_savi_tiny", "builtin:shapes", tmp_path, steps=300, seed=1).checkpoint)
     scenes = moving_shapes(16, 1)
     right = (model(scenes.video, scenes.boxes).masks.max(dim=2).indices == scenes.labels).float()

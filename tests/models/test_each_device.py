@@ -7,7 +7,7 @@ import torch
 
 import statm_models
 from statm_kernels import use_backend
-from statm_models.aloe.model import Sequences
+from statm_models.families.aloe.model import Sequences
 from tests.kernels.cases import assert_agree
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import statm_models
-from statm_models.families import FAMILIES, Family
 from statm_models.presets import PRESETS, Preset
+from statm_models.registry import FAMILIES, Family
 from tests.models.commands import assert_refused, statm, statm_json
 
 pytest.importorskip("lightning")

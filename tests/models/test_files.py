@@ -6,7 +6,7 @@ import signal
 import pytest
 
 pytest.importorskip("filelock")
-from statm_models.files import atomic, content_digest, expect_free, locked
+from statm_models.util.files import atomic, content_digest, expect_free, locked
 
 
 def names(folder):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytest.importorskip("rich")
-from statm_models.loading import read_ahead
+from statm_models.util.prefetch import read_ahead
 
 CPU = torch.device("cpu")
 pytestmark = [

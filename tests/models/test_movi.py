@@ -15,7 +15,7 @@ pytest.importorskip("google_crc32c")
 pytest.importorskip("PIL")
 from statm_models.data.movi import MOVi
 from statm_models.data.tfrecord import Example, masked_crc
-from statm_models.savi.config import SAViConfig
+from statm_models.families.savi.config import SAViConfig
 from statm_models.tracking.windows import Windows
 
 PLACES = {"104": 0, "101": 1, "102": 2, "103": 3, "201": 0, "202": 1}

@@ -7,11 +7,11 @@ import pytest
 
 import statm_models
 from bench.stket import example_video
-from statm_models.stket.config import STKETConfig
+from statm_models.families.stket.config import STKETConfig
 from tests.models.test_stket import SMALL
 
 pytest.importorskip("lightning")
-from statm_models.stket.scenes import open_split
+from statm_models.families.stket.scenes import open_split
 
 CONFIG = STKETConfig(**SMALL)
 TRUE = ("boxes", "box_frame", "labels", "pairs")

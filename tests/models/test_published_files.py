@@ -9,8 +9,8 @@ from torch.nn.utils import parametrize, prune
 import statm_models
 from statm_kernels import STATM
 from statm_models import create, load_weights
-from statm_models.weights import flax_file
-from statm_models.weights.flax_layout import flax_layout
+from statm_models.families.savi.flax_layout import flax_layout
+from statm_models.storage import flax_file
 from tests.models.test_steve import SMALL as STEVE
 from tests.recorded import load_case
 

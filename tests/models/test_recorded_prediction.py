@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from statm_models import create, load_weights
-from statm_models.aloe.model import Sequences
-from statm_models.aloe.text import ANSWERS, TYPES, WORDS, word_ids
+from statm_models.families.aloe.model import Sequences
+from statm_models.families.aloe.text import ANSWERS, TYPES, WORDS, word_ids
 from statm_models.metrics.frames import image_scores, mask_scores, predicted_ids
 from tests.models.test_savi import SMALL, assert_same_output
 from tests.recorded import DATA, load_case
@@ -80,7 +80,7 @@ def test_the_metrics():
 def test_the_clips_and_their_masks():
     pytest.importorskip("safetensors")
     from statm_models.data.clevrer import _runs, entrances, part_of, true_ids
-    from statm_models.dynamics.clips import valid_starts
+    from statm_models.families.dynamics.clips import valid_starts
 
     case = load_case("slotformer", "clips")
     train = [[number, start] for number in (0, 1) for start in valid_starts(entrances(CLEVRER, number), 128, 16, 6, 2)]
@@ -94,8 +94,8 @@ def test_the_clips_and_their_masks():
 
 def test_aloe():
     pytest.importorskip("safetensors")
-    from statm_models.aloe.evaluate import accuracies
-    from statm_models.aloe.questions import Question
+    from statm_models.families.aloe.evaluate import accuracies
+    from statm_models.families.aloe.questions import Question
 
     case, sizes = load_case("aloe", "model"), {"frames": 4, "slot_count": 3, "slot_dim": 10, "question_words": 7}
     model = create(

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from statm_models import Detections, create, load_weights
+from statm_models.families.stket.config import STKETConfig
+from statm_models.families.stket.knowledge import count_knowledge, likely_causes
+from statm_models.families.stket.labelling import label, merge_detections
+from statm_models.families.stket.losses import GROUPS, predicate_losses
+from statm_models.families.stket.pairs import box_masks
+from statm_models.families.stket.published_weights import stket_layout
 from statm_models.metrics.recall import CONSTRAINTS, Graph, Recall
-from statm_models.stket.config import STKETConfig
-from statm_models.stket.knowledge import count_knowledge, likely_causes
-from statm_models.stket.labelling import label, merge_detections
-from statm_models.stket.losses import GROUPS, predicate_losses
-from statm_models.stket.pairs import box_masks
-from statm_models.weights.stket_layout import stket_layout
 from tests.recorded import load_case
 
 INPUTS = ("features", "union_features", "boxes", "box_frame", "labels", "pairs")
@@ -90,7 +90,7 @@ def check_training(model, case, video, targets):
 
 @torch.no_grad()
 def check_protocol(model, protocol):
-    from statm_models.stket.detector import union_features
+    from statm_models.families.stket.detector import union_features
 
     case, layout = load_case("stket", protocol, weights=False), stket_layout(model)
     for name, bias in case.weights.items():

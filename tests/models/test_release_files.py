@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import statm_models
-from statm_models.families import FAMILIES
+from statm_models.registry import FAMILIES
 from tests.data.release import write as release
 
 pytest.importorskip("lightning")

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import statm_models
 from bench.stket import example_video
-from statm_models.weights.stket_layout import stket_layout
+from statm_models.families.stket.published_weights import stket_layout
 from tests.models.commands import as_options, assert_refused, statm, statm_json
 from tests.models.test_action_genome import ROOT, MakesFolder
 from tests.models.test_stket import SMALL, VIDEOS, model_with_knowledge
@@ -20,10 +20,10 @@ from tests.recorded import DATA, load_case
 
 pytest.importorskip("torchvision")
 pytest.importorskip("lightning")
-from statm_models.stket import detector as detecting
-from statm_models.stket.glove import read_glove, start_from_glove
-from statm_models.stket.scenes import open_split
-from statm_models.stket.task import STKETTask
+from statm_models.families.stket import detector as detecting
+from statm_models.families.stket.glove import read_glove, start_from_glove
+from statm_models.families.stket.scenes import open_split
+from statm_models.families.stket.task import STKETTask
 
 ON_FRAMES = SMALL | {"feature_dim": 2048, "union_channels": 1024, "short_side": 32}
 CLIP = DATA / "videos/h264.mp4"
@@ -277,7 +277,7 @@ def test_graphs_from_given_boxes_do_not_depend_on_chunks(graph, tmp_path, monkey
     assert_refused(statm(*graph), "predcls needs the frames' boxes")
     results = []
     for frames in (64, 2):
-        monkeypatch.setattr("statm_models.stket.graph._CHUNK_FRAMES", frames)
+        monkeypatch.setattr("statm_models.commands.graph._CHUNK_FRAMES", frames)
         statm_json(*graph, "--boxes", tmp_path / "boxes.json", "--out", tmp_path / str(frames))
         results.append(json.loads((tmp_path / f"{frames}/graphs.json").read_text())["frames"])
     whole, chunked = ([each["score"] for frame in result for each in frame["relations"]] for result in results)

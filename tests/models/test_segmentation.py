@@ -44,7 +44,7 @@ def test_outputs_equal_one_pass_of_the_model(model, tmp_path):
 
 
 def test_an_unlimited_memory_is_cut_only_past_the_limit_and_with_a_notice(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("statm_models.tracking.segment.MAX_CAPACITY", 10)
+    monkeypatch.setattr("statm_models.commands.segment.MAX_CAPACITY", 10)
     run = functools.partial(statm_models.segment, model, VIDEOS / "h264.mp4", boxes=BOXES)
     assert run(tmp_path / "all", capacity=None)["capacity"] is None
     assert not caplog.messages

@@ -108,7 +108,7 @@ def test_an_ablation_is_not_handed_back_as_the_baseline(tmp_path):
 
 def test_a_run_that_saved_nothing_leaves_its_folder_free(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("statm_models.savi.task.SAViTask.loss", lambda *_: torch.empty(10**15))
+        patch.setattr("statm_models.families.savi.task.SAViTask.loss", lambda *_: torch.empty(10**15))
         with pytest.raises(RuntimeError, match="allocate"):
             train(tmp_path)
     train(tmp_path, batch_size=TOY["batch_size"] // 2, steps=1)

@@ -6,9 +6,9 @@ import torch
 import statm_models
 from statm_kernels.diagnostics.machine import peak_bytes
 from statm_models import create, load_weights
-from statm_models.steve import dvae
-from statm_models.steve.dvae import gumbel_like
-from statm_models.weights.arrays import published_layout
+from statm_models.commands.load_weights import published_layout
+from statm_models.families.steve import dvae
+from statm_models.families.steve.dvae import gumbel_like
 from tests.models.commands import as_options, statm_json
 from tests.models.test_savi import assert_same_output
 from tests.recorded import DATA, load_case
@@ -25,7 +25,7 @@ def case(monkeypatch):
     draws = (-(-uniforms.log()).log()).flatten(0, 1).repeat(3, 1, 1, 1).split(1)
     monkeypatch.setattr(dvae, "gumbel_like", lambda _, draws=iter(draws): next(draws))  # noqa: B008
     monkeypatch.setattr(torch, "randn", lambda *_, **__: case.tensor("in/slot_noise"))
-    monkeypatch.setattr("statm_models.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS", {"cpu": 1})
     return case
 
 
@@ -110,7 +110,7 @@ def plain_loss(model, video):
 
 
 def test_training_takes_under_half_the_plain_forms_memory(monkeypatch):
-    monkeypatch.setattr("statm_models.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS", {"cpu": 1})
     model, video = create("steve", **SMALL | {"vocabulary": 4096}), torch.rand(4, 3, 3, 32, 32)
     calls = lambda: sum(model.losses(video, 1.0).values()).backward(), lambda: plain_loss(model, video).backward()
     ours, plain = (peak_bytes(call, torch.device("cpu")) for call in calls)
@@ -137,7 +137,7 @@ def test_it_trains_in_two_stages_evaluates_and_segments(movi, tmp_path):
 
 def test_the_schedules():
     pytest.importorskip("lightning")
-    from statm_models.steve.task import STEVETask, temperature
+    from statm_models.families.steve.task import STEVETask, temperature
 
     task = STEVETask.__new__(STEVETask)
     task.settings = statm_models.presets.PRESETS["steve"].settings

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench.stket import example_video
 from statm_kernels import use_backend
 from statm_models import Detections, create
+from statm_models.families.stket import groups
+from statm_models.families.stket.labelling import assign, label, merge_detections
+from statm_models.families.stket.rows import rows_of
 from statm_models.metrics.recall import Graph, Recall
-from statm_models.stket import groups
-from statm_models.stket.labelling import assign, label, merge_detections
-from statm_models.stket.rows import rows_of
 
 SMALL = {
     "feature_dim": 12,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from statm_models import create, load_weights
-from statm_models.stket.folding import folded_if_unmodified
+from statm_models.families.stket.folding import folded_if_unmodified
 from tests.models.test_stket import SMALL, VIDEOS, examples, gradients, model_with_knowledge
 
 

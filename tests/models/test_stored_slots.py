@@ -16,7 +16,7 @@ pytest.importorskip("av")
 from statm_models.data.clevrer import SkippedVideoWarning
 from statm_models.data.movi import MOVi
 from statm_models.data.tfrecord import masked_crc
-from statm_models.dynamics.clips import valid_starts
+from statm_models.families.dynamics.clips import valid_starts
 
 TRAINED = release.HERE / "checkpoints"
 

@@ -14,7 +14,7 @@ from tests.models.test_savi import SMALL
 from tests.recorded import DATA
 
 pytest.importorskip("lightning")
-from statm_models.savi.task import SAViTask
+from statm_models.families.savi.task import SAViTask
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder
 from statm_models.training.task import Examples

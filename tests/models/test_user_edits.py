@@ -26,9 +26,9 @@ from statm_kernels import (
     TimeSpaceAttention,
     use_backend,
 )
-from statm_kernels.image_layers import Conv
+from statm_kernels.layers.image_layers import Conv
 from statm_models import create
-from statm_models.aloe.model import Sequences
+from statm_models.families.aloe.model import Sequences
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*weight_norm.*is deprecated", "ignore:Full backward hook", "ignore:For backward hooks"

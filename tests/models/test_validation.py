@@ -13,10 +13,10 @@ from tests.models.test_steve import SMALL
 from tests.models.test_training import train
 
 pytest.importorskip("lightning")
-from statm_models.steve.task import STEVETask
+from statm_models.families.steve.task import STEVETask
+from statm_models.storage.checkpoint import Progress, read_checkpoint, write_checkpoint
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder
-from statm_models.weights.checkpoint import Progress, read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("_one_thread")
 # Of the four videos, two train and two validate: after steps 2 and 4, in two batches.

@@ -4,7 +4,7 @@ import torch
 
 from statm_kernels import STATM
 from statm_models import create, load_weights
-from statm_models.weights.flax_layout import flax_layout
+from statm_models.families.savi.flax_layout import flax_layout
 from tests.recorded import load_case
 
 BIAS = "SpatialBroadcastDecoder_0/alpha_logits/bias"

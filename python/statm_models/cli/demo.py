@@ -25,14 +25,14 @@ def demo(
     _check_output(out, clip)
 
     from statm_kernels import diagnostics
+    from statm_models.commands.demo.animation import write_animation
+    from statm_models.commands.demo.clip import segment_clip
+    from statm_models.commands.demo.scenes import score_scenes
+    from statm_models.commands.load import load
+    from statm_models.commands.train import train
     from statm_models.data.sources import SHAPES
     from statm_models.data.video import iter_frames
-    from statm_models.demo.animation import write_animation
-    from statm_models.demo.clip import segment_clip
-    from statm_models.demo.scenes import score_scenes
-    from statm_models.devices import device_named, inference
-    from statm_models.training.train import train
-    from statm_models.weights.load import load
+    from statm_models.util.devices import device_named, inference
 
     if clip is not None:
         next(iter_frames(clip))  # it has to be one video, where training would take a folder of many

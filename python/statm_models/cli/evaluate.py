@@ -57,7 +57,7 @@ def evaluate(
     options |= given(clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission)
     options = parse_overrides(option, **options)
 
-    from statm_models.evaluation import evaluate
+    from statm_models.commands.evaluate import evaluate
 
     for name in options.keys() & inspect.signature(evaluate).parameters.keys():
         raise ValueError(f"{name} is not an option of a family's evaluation; see --help")

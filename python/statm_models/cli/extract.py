@@ -35,7 +35,7 @@ def extract(
     """Store a data set's slots, or lengthen stored slots by a rollout. The same command again resumes it."""
     changes = parse_overrides(overrides, capacity)
 
-    from statm_models.extraction import extract
+    from statm_models.commands.extract import extract
 
     how: dict[str, Any] = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers}
     result = extract(checkpoint, out, data=data, slots=slots, splits=split, overrides=changes, **how)

@@ -27,7 +27,7 @@ def graph(
     """Write a video's scene graphs as JSON, and draw them on its frames."""
     changes = parse_overrides(overrides, protocol=protocol)
 
-    from statm_models.stket.graph import scene_graphs
+    from statm_models.commands.graph import scene_graphs
 
     how: dict[str, Any] = {"fps": fps, "constraint": constraint, "device": device, "precision": precision}
     result = scene_graphs(checkpoint, video, out, detector=detector, boxes=boxes, overrides=changes, **how)

@@ -20,7 +20,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict how a video goes on, and write the prediction beside the true frames."""
-    from statm_models.dynamics.predict import predict
+    from statm_models.commands.predict import predict
 
     result = predict(
         checkpoint, video, out, extractor=extractor, start=start, horizon=horizon, device=device, precision=precision

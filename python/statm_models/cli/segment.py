@@ -28,7 +28,7 @@ def segment(
     """Track a video's objects, and write an overlay video, masks and slots."""
     changes, hints = parse_overrides(overrides, capacity), _boxes(box, boxes)
 
-    from statm_models.tracking.segment import segment
+    from statm_models.commands.segment import segment
 
     how: dict[str, Any] = {"masks": masks, "attention": attention, "device": device, "precision": precision}
     if clash := changes.keys() & {*how, "boxes", "checkpoint", "video", "out"}:

@@ -49,8 +49,8 @@ def train(
         overrides, steps=steps, batch_size=batch_size, seed=seed, precision=precision, **of_families
     )
 
+    from statm_models.commands.train import train
     from statm_models.presets import expect_known, preset_named
-    from statm_models.training.train import train
 
     expect_known(preset, settings, *preset_named(preset))
     how: dict[str, Any] = {

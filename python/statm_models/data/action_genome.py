@@ -16,8 +16,8 @@ from torch import Tensor
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES, plain
 from statm_models.data.plain_pickle import read_pickle
 from statm_models.data.video import read_video, squeezed
-from statm_models.files import naming
 from statm_models.metrics.recall import Graph
+from statm_models.util.files import errors_named
 
 PERSONS_FILE, OBJECTS_FILE = "annotations/person_bbox.pkl", "annotations/object_bbox_and_relationship.pkl"
 _KEY = re.compile(r"([\w-][\w.-]*)/(\d+)\.png")
@@ -81,7 +81,7 @@ def expect_frames(video: Annotated) -> None:
     for file, (width, height) in zip(video.frames, video.sizes, strict=True):
         if not file.is_file():
             raise FileNotFoundError(f"{file}: no such file; Action Genome's own tool dumps the frames of its videos")
-        with naming(file, "{}", OSError, Image.DecompressionBombError), Image.open(file) as image:
+        with errors_named(file, "{}", OSError, Image.DecompressionBombError), Image.open(file) as image:
             if not math.isclose(image.width * height, image.height * width, rel_tol=_ASPECT_TOLERANCE):
                 raise ValueError(
                     f"is {image.width}x{image.height}, but its boxes are of a {width}x{height} frame; "

@@ -17,7 +17,7 @@ import torch
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads
 from statm_models.data.video import iter_frames, squeezed
-from statm_models.files import content_digest, json_of
+from statm_models.util.files import content_digest, json_of
 
 SPLITS = {"train": range(10_000), "validation": range(10_000, 15_000), "test": range(15_000, 20_000)}
 FRAMES = 128

@@ -12,8 +12,8 @@ from filelock import FileLock
 from statm_models.data.clip import Clip
 from statm_models.data.frame_folders import frame_files
 from statm_models.data.video import iter_frames, iter_images, squeezed
-from statm_models.files import GrowingArray, atomic, content_digest, naming
-from statm_models.progress import tracked
+from statm_models.util.files import GrowingArray, atomic, content_digest, errors_named
+from statm_models.util.progress import tracked
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: 
 def video_digest(video: Path, images: Sequence[Path] | None) -> str:
     """Of a file's bytes, or of those of a folder's `images`."""
     files = images or [video]
-    with naming(video, "cannot be read ({})", OSError):
+    with errors_named(video, "cannot be read ({})", OSError):
         if irregular := [file for file in files if not file.is_file()]:
             raise ValueError(f"{irregular[0].name} is a broken link, or is not a regular file")
         return content_digest(files)[:32]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.tfrecord import Example, list_records
-from statm_models.files import json_of, naming
-from statm_models.progress import log
+from statm_models.util.files import errors_named, json_of
+from statm_models.util.progress import log
 
 _SHARD = re.compile(r"(?P<name>movi_[a-e])-(?P<split>\w+)\.tfrecord-(?P<number>\d+)-of-(?P<total>\d+)")
 _MOST_OBJECTS = {"movi_a": 10, "movi_b": 10, "movi_c": 10, "movi_d": 23, "movi_e": 23}
@@ -66,7 +66,7 @@ class MOVi(Videos):
         record = self.records[index]
         payload = record.read()
         verdict = f"record {record.number} is not a MOVi video: {{}}"
-        with naming(record.path, verdict, OSError, SyntaxError, Image.DecompressionBombError):
+        with errors_named(record.path, verdict, OSError, SyntaxError, Image.DecompressionBombError):
             return _Video(Example(payload), start, frames).clip(wanted, self.max_objects).padded(frames)
 
 

@@ -13,7 +13,7 @@ from statm_models.data.clip import Clip, Crop, Videos
 from statm_models.data.find_videos import Found, Video, find_videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, digest_in_name, each_in_threads, video_digest
 from statm_models.data.released_videos import released_cache_file, released_videos, stored_bytes
-from statm_models.progress import log
+from statm_models.util.progress import log
 
 # Augmented clips step through a video by up to a hundredth of its length, so that they see things move.
 _MAX_STRIDE = 8

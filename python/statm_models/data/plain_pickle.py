@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from statm_models.files import naming
+from statm_models.util.files import errors_named
 
 _NUMBERS = {f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} - {"f1"} | {"b1"}
 MAX_BYTES = 4 << 30
@@ -69,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pickle(path: Path) -> Any:
-    with path.open("rb") as file, naming(path, "not a readable pickle of plain data ({})", Exception):
+    with path.open("rb") as file, errors_named(path, "not a readable pickle of plain data ({})", Exception):
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")
         data = file.read()

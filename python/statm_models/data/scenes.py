@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.checks import expect_choice, expect_positive
+from statm_kernels.toolkit import expect_choice, expect_positive
 from statm_models.data.clip import Clip, Videos
 
 MAX_OBJECTS = 5

@@ -9,7 +9,7 @@ from statm_models.data.find_videos import expect_videos
 from statm_models.data.movi import MOVi, find_shards
 from statm_models.data.own_videos import OwnVideos
 from statm_models.data.scenes import Shapes
-from statm_models.files import existing
+from statm_models.util.files import existing
 
 SHAPES, COLLISIONS = "builtin:shapes", "builtin:collisions"
 Data = str | os.PathLike[str]

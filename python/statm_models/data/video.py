@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from statm_models.data.frame_folders import frame_files
 from statm_models.data.upright_rgb import Orientation, RgbConverter, orientation_of
-from statm_models.files import existing, naming
+from statm_models.util.files import errors_named, existing
 
 MAX_DECODED_BYTES = 8 * 2**30
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -116,7 +116,7 @@ def _tiff_pages(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator
     from PIL import Image, ImageSequence, TiffImagePlugin
 
     def unreadable() -> AbstractContextManager[None]:
-        return naming(path, "not a readable TIFF ({})", OSError, SyntaxError, Image.DecompressionBombError)
+        return errors_named(path, "not a readable TIFF ({})", OSError, SyntaxError, Image.DecompressionBombError)
 
     with unreadable():
         image = TiffImagePlugin.TiffImageFile(path)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.checks import expect_mask
+from statm_kernels.toolkit import expect_mask
 from statm_models.metrics.overlaps import Array, as_tensor, overlaps
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statm_models.indexing import box_iou, matches
+from statm_models.util.indexing import box_iou, matches
 
 CONSTRAINTS, KS = ("with", "semi", "no"), (10, 20, 50, 100)
 _LEAST_IOU, _SEMI_THRESHOLD = 0.5, 0.9

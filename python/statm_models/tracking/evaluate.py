@@ -8,18 +8,18 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from statm_kernels.ops.checks import expect_choice
+from statm_kernels.toolkit import expect_choice
+from statm_models.commands.evaluate import Scores, Session, defined_mean
 from statm_models.data.clevrer import Clevrer
 from statm_models.data.clip import Videos
 from statm_models.data.sources import data_set
-from statm_models.evaluation import Scores, Session, defined_mean
-from statm_models.loading import read_ahead
 from statm_models.metrics.ari import rand_index
 from statm_models.metrics.iou import mean_iou
 from statm_models.metrics.overlaps import overlaps
-from statm_models.progress import tracked
 from statm_models.tracking.inputs import hint_fields, hints, model_inputs
 from statm_models.tracking.tracker import Tracker
+from statm_models.util.prefetch import read_ahead
+from statm_models.util.progress import tracked
 
 # STEVE's evaluation starts afresh this often.
 _STEVE_CLIP = 6

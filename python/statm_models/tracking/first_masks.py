@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 from scipy import ndimage
 from torch import Tensor
 
-from statm_models.files import existing, naming
-from statm_models.progress import log
+from statm_models.util.files import errors_named, existing
+from statm_models.util.progress import log
 
 MAX_OBJECTS = 255  # labels are written as bytes
 # Values up to this are object numbers, however few of them are used. Sparse ones above it are grey levels.
@@ -30,7 +30,10 @@ def read_masks(path: Path, height: int, width: int, size: int) -> Tensor:
         width: likewise.
         size: the side of the model's frames. An object too small for it keeps one pixel.
     """
-    with naming(existing(path), "{}", OSError, SyntaxError, Image.DecompressionBombError), Image.open(path) as opened:
+    with (
+        errors_named(existing(path), "{}", OSError, SyntaxError, Image.DecompressionBombError),
+        Image.open(path) as opened,
+    ):
         if opened.format != "PNG":
             raise ValueError(f"is {opened.format}, and masks must be a PNG")
         image = ImageOps.exif_transpose(opened)

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_kernels import SlotAttention
-from statm_kernels.image_layers import Conv, PositionEmbedding
-from statm_kernels.ops.linear import Linear
-from statm_kernels.ops.relu import ReLUSequential
+from statm_kernels.toolkit import Conv, Linear, PositionEmbedding, ReLUSequential
 
 
 class PlainEncoder(nn.Module):

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from statm_kernels.stock import is_stock, is_stock_with_bias
+from statm_kernels.toolkit import is_unmodified, is_unmodified_with_bias
 
 
 class SelfAttention(nn.MultiheadAttention):
     """Batch-first attention, with the arguments and results of `nn.MultiheadAttention`."""
 
-    def has_stock_layers(self) -> bool:
-        return self.in_proj_bias is not None and is_stock_with_bias(self.out_proj, NonDynamicallyQuantizableLinear)
+    def has_unmodified_layers(self) -> bool:
+        return self.in_proj_bias is not None and is_unmodified_with_bias(self.out_proj, NonDynamicallyQuantizableLinear)
 
     def forward(
         self,
@@ -29,7 +29,7 @@ class SelfAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if self.has_stock_layers():
+        if self.has_unmodified_layers():
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *options)
         attended, weights = functional.multi_head_attention_forward(
@@ -63,19 +63,19 @@ class EncoderLayer(nn.TransformerEncoderLayer):
         super().__init__(dim, heads, mlp_dim, dropout, layer_norm_eps=norm_eps, batch_first=True, norm_first=True)
         self.self_attn.__class__ = SelfAttention  # building another would draw other weights from a seed
 
-    def has_stock_layers(self) -> bool:
+    def has_unmodified_layers(self) -> bool:
         """Whether its weights and its dropout rates say all that it computes."""
         attention, dropouts = self.self_attn, (self.dropout, self.dropout1, self.dropout2)
         return (
             self.norm_first
             and self.activation is functional.relu
             and isinstance(attention, SelfAttention)
-            and is_stock(attention, SelfAttention)
-            and attention.has_stock_layers()
+            and is_unmodified(attention, SelfAttention)
+            and attention.has_unmodified_layers()
             and not attention.add_zero_attn
-            and all(is_stock_with_bias(layer, nn.Linear) for layer in (self.linear1, self.linear2))
-            and all(is_stock_with_bias(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
-            and all(is_stock(layer, nn.Dropout) for layer in dropouts)
+            and all(is_unmodified_with_bias(layer, nn.Linear) for layer in (self.linear1, self.linear2))
+            and all(is_unmodified_with_bias(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
+            and all(is_unmodified(layer, nn.Dropout) for layer in dropouts)
             and all(layer.training == self.training for layer in (attention, *dropouts))
         )
 
@@ -86,7 +86,7 @@ class EncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if self.training or self.has_stock_layers():  # in training, torch calls the sublayers
+        if self.training or self.has_unmodified_layers():  # in training, torch calls the sublayers
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos, random_crop
 from statm_models.data.own_videos import OwnVideos
-from statm_models.pictures import filmstrip
 from statm_models.tracking.inputs import expect_provided, hint_fields, hints, model_inputs
 from statm_models.tracking.tracker import Tracker
 from statm_models.training.task import Examples
+from statm_models.util.pictures import filmstrip
 
 
 @dataclass

@@ -19,13 +19,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from statm_models.devices import inference, reseed
-from statm_models.loading import STOP_SIGNALS, read_ahead
-from statm_models.progress import log, progress_bar
+from statm_models.storage.checkpoint import Progress
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
 from statm_models.training.task import Task
-from statm_models.weights.checkpoint import Progress
+from statm_models.util.devices import inference, reseed
+from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
+from statm_models.util.progress import log, progress_bar
 
 _POINTS_PER_CURVE = 2000
 

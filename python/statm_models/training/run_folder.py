@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from statm_models.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, locked
+from statm_models.commands.load import RESULT_NAME, by_number
+from statm_models.storage.checkpoint import Progress, write_checkpoint
 from statm_models.training.task import Task
-from statm_models.weights.checkpoint import Progress, write_checkpoint
-from statm_models.weights.load import RESULT_NAME, by_number
+from statm_models.util.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, locked
 
 FORMAT_VERSION = 1
 # The newest may hold the weights that make the next loss non-finite.

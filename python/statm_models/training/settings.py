@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from statm_kernels.ops.checks import expect_choice, expect_positive, expect_probability
+from statm_kernels.toolkit import expect_choice, expect_positive, expect_probability
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.block.problem import Problem
-from statm_kernels.ops.cpp_products import input_grad, linear, weight_grad
-from statm_kernels.ops.layout_cache import Tensors
+from statm_kernels.ops.linear.cpp_backend import input_grad, linear, weight_grad
+from statm_kernels.runtime.layout_cache import Tensors
 
 __all__ = ["Norm", "Rollout", "Step", "input_grad", "linear", "weight_grad"]
 

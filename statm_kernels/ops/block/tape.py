@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.fused_op import bare_apply
+from statm_kernels.runtime.fused_op import bare_apply
 
 Multiply = Callable[[Sequence[Tensor]], list[Tensor]]
 

@@ -14,11 +14,11 @@ from torch.autograd.function import BackwardCFunction
 
 from statm_kernels.ops.block.problem import Problem, Weights
 from statm_kernels.ops.block.tape import Notes, Tape, cast_all, notes_for
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.fused_op import bare_apply, beyond_kernels
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.clip import by_slot
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.fused_op import bare_apply, beyond_kernels
+from statm_kernels.runtime.layout_cache import Tensors
 
 # Notes are joined until they have this many rows. On a CPU, joining more costs more than it saves.
 _MOST_NOTED_ROWS = {"cpu": 256, "cuda": 1 << 15}

@@ -16,12 +16,12 @@ from statm_kernels.ops.block.triton_training import (
     step_backward_kernel,
     step_forward_kernel,
 )
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import kept_by_triton
 from statm_kernels.ops.time_space.triton_settings import Settings, settings_for
-from statm_kernels.ops.triton_launch import Launch, padded
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.triton_launch import Launch, padded
 
 
 class RolloutTiling(NamedTuple):

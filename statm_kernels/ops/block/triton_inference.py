@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from statm_kernels.ops.time_space.triton_forward import attend_space_streamed, attend_streamed
-from statm_kernels.ops.triton_common import dense_view, dot, load_vector, standardise, store
+from statm_kernels.runtime.triton_common import dense_view, dot, load_vector, standardise, store
 
 # What becomes of a product.
 _RETURN, _PROJECT, _RECTIFY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

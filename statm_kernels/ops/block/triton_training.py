@@ -10,7 +10,7 @@ import triton.language as tl
 from statm_kernels.ops.time_space.triton_backward import backward_kernel
 from statm_kernels.ops.time_space.triton_entries import load_frames, locate, stream_indices, visible_frames
 from statm_kernels.ops.time_space.triton_forward import forward_kernel
-from statm_kernels.ops.triton_common import (
+from statm_kernels.runtime.triton_common import (
     dense_view,
     load,
     load_vector,

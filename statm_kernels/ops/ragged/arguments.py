@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.checks import expect_probability, expect_shape
+from statm_kernels.runtime.checks import expect_probability, expect_shape
 
 
 class Inputs(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from statm_kernels import _cpu
-from statm_kernels.ops.dropout import threshold_and_gain
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.ragged.arguments import Inputs, Options
+from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.dropout import draw_seed
-from statm_kernels.ops.fused_op import FusedOp
 from statm_kernels.ops.ragged.arguments import Inputs, Options, check
 from statm_kernels.ops.ragged.reference import ragged_reference
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.dropout import draw_seed
+from statm_kernels.runtime.fused_op import FusedOp
 
 
 class RaggedOp(FusedOp):

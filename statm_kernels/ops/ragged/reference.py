@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.dropout import dropout
 from statm_kernels.ops.ragged.arguments import Inputs, Options
+from statm_kernels.runtime.dropout import dropout
 
 
 def ragged_reference(inputs: Inputs, options: Options) -> list[Tensor]:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from statm_kernels.ops.dropout import threshold_and_gain
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.ragged.arguments import Inputs, Options
 from statm_kernels.ops.ragged.triton_kernels import forward_kernel, key_grad_kernel, query_grad_kernel
-from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
+from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
 
 
 @dataclass(frozen=True)

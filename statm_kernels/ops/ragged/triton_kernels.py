@@ -7,7 +7,7 @@ Tiny groups thus fill a tile together, a large one is spread over programs, and 
 import triton
 import triton.language as tl
 
-from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dot, dropout_factor
+from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dot, dropout_factor
 
 
 @triton.jit

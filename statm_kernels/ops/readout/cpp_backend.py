@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from statm_kernels import _cpu
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.readout.op import Inputs, Options, finish_grads
+from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.checks import expect_shape
-from statm_kernels.ops.fused_op import FusedOp
-from statm_kernels.ops.layout_cache import Tensors
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.checks import expect_shape
+from statm_kernels.runtime.fused_op import FusedOp
+from statm_kernels.runtime.layout_cache import Tensors
 
 MAX_WIDTH, MAX_OUTPUTS = 128, 16
 # Positions whose weight gradients are summed together, before those sums are.

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, SPAN, Inputs, Options, finish_grads
-from statm_kernels.ops.triton_common import dot, load_vector
-from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.triton_common import dot, load_vector
+from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from statm_kernels.ops.checks import expect_choice, expect_mask, expect_shape
+from statm_kernels.runtime.checks import expect_choice, expect_mask, expect_shape
 
 
 class Inputs(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.fused_op import FusedOp
 from statm_kernels.ops.slot.arguments import Inputs, Options, check
 from statm_kernels.ops.slot.reference import slot_reference
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.fused_op import FusedOp
 
 MAX_SLOTS, MAX_WIDTH = 64, 512
 

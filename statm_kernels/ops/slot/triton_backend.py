@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.slot.arguments import Inputs, Options
 from statm_kernels.ops.slot.triton_kernels import backward_kernel, forward_kernel, mean_kernel, sum_kernel
-from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
 
 # Enough to fill any card a few times over. It is a constant so that results do not depend on the card.
 _PROGRAMS = 2048

@@ -8,7 +8,7 @@ applied to the N queries and results, and never to the P positions.
 import triton
 import triton.language as tl
 
-from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dot, load_vector
+from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dot, load_vector
 
 
 @triton.jit

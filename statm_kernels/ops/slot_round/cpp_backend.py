@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from statm_kernels import _cpu
-from statm_kernels.ops.cpp_products import input_grad, linear, weight_grad
-from statm_kernels.ops.layout_cache import Tensors
+from statm_kernels.ops.linear.cpp_backend import input_grad, linear, weight_grad
 from statm_kernels.ops.slot import cpp_backend as attention
 from statm_kernels.ops.slot_round.op import OP, Inputs, Options
+from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:

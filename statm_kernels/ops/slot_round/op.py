@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.fused_op import FusedOp
 from statm_kernels.ops.slot import arguments
 from statm_kernels.ops.slot.op import OP as ATTENTION
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.fused_op import FusedOp
 
 
 class Inputs(NamedTuple):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.ops.dropout import draw_seed
 from statm_kernels.ops.time_space.op import MAX_SLOTS, OP, time_space_attention
+from statm_kernels.runtime.dropout import draw_seed
 
 
 def by_slot(x: Tensor, frames: int) -> Tensor:

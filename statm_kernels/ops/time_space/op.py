@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.buffers import Buffer
-from statm_kernels.ops.dropout import draw_seed
-from statm_kernels.ops.fused_op import FusedOp
 from statm_kernels.ops.time_space.arguments import Inputs, Options, check
 from statm_kernels.ops.time_space.reference import time_space_reference
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.dropout import draw_seed
+from statm_kernels.runtime.fused_op import FusedOp
 
 MAX_SLOTS, MAX_WIDTH = 64, 256
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.dropout import dropout
 from statm_kernels.ops.time_space.arguments import Inputs, Options
+from statm_kernels.runtime.dropout import dropout
 
 # Dropout numbers the keys of the two branches alternately.
 _TIME, _SPACE = 0, 1

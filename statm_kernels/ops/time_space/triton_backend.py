@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.dropout import threshold_and_gain
-from statm_kernels.ops.layout_cache import Tensors
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.triton_backward import age_grad_kernel, backward_kernel
 from statm_kernels.ops.time_space.triton_forward import forward_kernel
 from statm_kernels.ops.time_space.triton_settings import settings_for
-from statm_kernels.ops.triton_launch import Launch
+from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.triton_launch import Launch
 
 _AXES = ("BNH", "BLNH", "BLNH", "BNH", "BNH", "BNH", "LH", "LH")
 

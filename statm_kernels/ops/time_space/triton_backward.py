@@ -21,7 +21,7 @@ from statm_kernels.ops.time_space.triton_entries import (
     stream_indices,
     visible_frames,
 )
-from statm_kernels.ops.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
+from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
 
 
 @triton.jit

@@ -7,7 +7,7 @@ A source is `(view, view of its age table)`. A ring is `(positions filled, newes
 import triton
 import triton.language as tl
 
-from statm_kernels.ops.triton_common import LOG2_E, dot, dropout_factor, load
+from statm_kernels.runtime.triton_common import LOG2_E, dot, dropout_factor, load
 
 
 @triton.jit

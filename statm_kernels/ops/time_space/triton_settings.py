@@ -7,7 +7,7 @@ import torch
 from triton import cdiv
 
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.triton_launch import FULL_PRECISION, OPERAND_TYPES, padded
+from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, padded
 
 
 class Tiling(NamedTuple):

@@ -3,6 +3,7 @@
 Paths are relative to a copy of this folder that also holds `clevrer` and `h264.mp4`, from the folder above.
 """
 
+import inspect
 import json
 import os
 import shutil
@@ -14,7 +15,6 @@ import torch
 
 import statm_models
 from statm_kernels import STATM
-from statm_models.aloe.model import Sequences
 
 HERE = Path(__file__).parent
 STEPS, STOPPED_AT = 4, 2
@@ -83,7 +83,9 @@ def output(family, model):
         return model.decode(model.rollout(drawn(1, 6, 3, 8), 2))[1]
     if family == "aloe":
         question = torch.zeros(1, dtype=torch.int64)
-        return model(Sequences(drawn(1, 3, 3, 8), torch.arange(1, 33)[None], question, question > 0))[0]
+        return model(
+            inspect.getmodule(model).Sequences(drawn(1, 3, 3, 8), torch.arange(1, 33)[None], question, question > 0)
+        )[0]
     return model(detections()).scores
 
 

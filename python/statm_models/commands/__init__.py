@@ -1,0 +1,1 @@
+"""What the `statm` command does, as functions."""

@@ -1,0 +1,53 @@
+"""The demo on the user's clip: track all its frames as `statm segment` does, and keep enough of them to show."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from statm_models.commands.demo.result import Result
+from statm_models.data.video import iter_frames, squeezed
+from statm_models.tracking.streaming import enlarged_labels, track_frames
+from statm_models.tracking.tracker import Tracker, Tracks
+
+_MAX_FRAMES = 200
+_LONG_SIDE = 256
+_SECONDS_PER_FRAME = (0.08, 0.15)
+
+
+class _Shown(NamedTuple):
+    pixels: Tensor  # uint8 [3, height, width]
+    seconds: float
+    tracks: Tracks  # of this frame alone
+
+
+def segment_clip(model: Tracker, path: Path) -> Result:
+    """Evenly spaced frames from the whole clip with their masks, in constant memory."""
+    kept: list[_Shown] = []
+    stride, total = 1, 0
+    for frames, tracks in track_frames(model, iter_frames(path), hints={}):
+        for index, frame in enumerate(frames):
+            if total % stride == 0:
+                alone = tracks._replace(slots=tracks.slots[:, index, None])
+                kept.append(_Shown(_shrunk(frame.pixels), frame.seconds or 0.0, alone))
+            if len(kept) > _MAX_FRAMES:
+                kept, stride = kept[::2], 2 * stride
+            total += 1
+
+    video = torch.stack([shown.pixels for shown in kept])
+    height, width = video.shape[2:]
+    labels = torch.stack([enlarged_labels(model.masks(shown.tracks)[0, 0], height, width) for shown in kept]).cpu()
+    gap = (kept[-1].seconds - kept[0].seconds) / max(len(kept) - 1, 1)
+    shortest, longest = _SECONDS_PER_FRAME
+    summary = (
+        f"{len(labels.unique())} of {model.config.slots} slots are in use in the {len(kept)} frames shown, "
+        f"of {total:,}; with no true masks, there is no score"
+    )
+    return Result(summary, video[None], labels[None], min(max(gap, shortest), longest))
+
+
+def _shrunk(pixels: Tensor) -> Tensor:
+    sides = pixels.shape[1:]
+    height, width = (max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides)
+    return squeezed(pixels[None], height, width)[0]

@@ -1,0 +1,116 @@
+"""Proves, before a model is saved, that its config and its weights are all there is to it.
+
+`load` builds a model from the config and fills in the weights. So the same is done here, and every module is compared
+with its twin. Whatever differs would be lost in the file.
+"""
+
+from dataclasses import asdict, is_dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from statm_models.registry import family_of
+from statm_models.util.validation import validated
+
+# `load` gives float32, which holds every value of these.
+_NARROWER = (torch.float16, torch.bfloat16)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    if isinstance(module, nn.DataParallel | DistributedDataParallel):
+        return unwrapped(module.module)
+    # By name, as importing the class takes a second.
+    if type(module).__name__ == "OptimizedModule":
+        return unwrapped(module.get_submodule("_orig_mod"))
+    return module
+
+
+def rebuilt(model: nn.Module) -> nn.Module:
+    """The model as its config builds it, on the CPU, with copies of `model`'s weights in their own dtypes.
+
+    Raises:
+        ValueError: naming the first part in which the two differ.
+    """
+    inner = unwrapped(model)
+    # A tracker asks its predictor for part of its `config`, and a swapped one may not answer.
+    config = getattr(inner, "config", None) or getattr(inner, "_config", None)
+    family = family_of(config)
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        twin = family.model(validated(family.config, asdict(config)))  # type: ignore[arg-type]
+    _fill(twin, model, "model", {})
+    return twin
+
+
+def _fill(twin: nn.Module, wrapped: nn.Module, path: str, owners: dict[tuple[torch.device, int], str]) -> None:
+    """`owners` holds the name of each tensor met so far, by its place in memory."""
+    module = unwrapped(wrapped)
+    if type(module) is not type(twin):
+        raise ValueError(f"{path} is a {_class_name(module)}, and its config builds a {_class_name(twin)}")
+    for each in (wrapped, module):
+        if each._forward_hooks or each._forward_pre_hooks:
+            raise ValueError(f"{path} has a forward hook, such as pruning adds, which a file cannot hold")
+    _expect_same_attributes(twin, module, path)
+
+    parts, twin_parts = _parts(module), _parts(twin)
+    for name in sorted(parts.keys() ^ twin_parts.keys()):
+        raise ValueError(f"{path}.{name} was {'added' if name in parts else 'removed'}")
+    if isinstance(twin, nn.Sequential | nn.ModuleDict) and list(parts) != list(twin_parts):
+        raise ValueError(f"{path} has its layers in another order than its config builds")
+    for name, twin_part in twin_parts.items():
+        part = parts[name]
+        if isinstance(twin_part, nn.Module) and isinstance(part, nn.Module):
+            _fill(twin_part, part, f"{path}.{name}", owners)
+        elif isinstance(twin_part, Tensor) and type(part) in (Tensor, nn.Parameter) and isinstance(part, Tensor):
+            _copy(twin_part, part, f"{path}.{name}", owners)
+        else:
+            raise ValueError(
+                f"{path}.{name} is a {_class_name(part)}, and its config builds a {_class_name(twin_part)}"
+            )
+
+
+def _parts(module: nn.Module) -> dict[str, nn.Module | Tensor]:
+    """Its own layers and saved tensors. `named_children` would hide a layer that is there twice."""
+    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    return {name: part for name, part in (module._modules | module._parameters | buffers).items() if part is not None}
+
+
+def _expect_same_attributes(twin: nn.Module, module: nn.Module, path: str) -> None:
+    for name, built in vars(twin).items():
+        if name.startswith("_") or name == "training":
+            continue
+        value = getattr(module, name, None)
+        if _plain(value) != _plain(built):
+            raise ValueError(f"{path}.{name} is {value!r:.100}, and its config builds {built!r:.100}")
+    for name, value in vars(module).items():
+        shadows_class = name not in vars(twin) and hasattr(type(module), name)
+        # `module.forward = torch.compile(module.forward)` changes no result.
+        original = getattr(value, "_torchdynamo_orig_callable", value)
+        if shadows_class and getattr(original, "__func__", original) != getattr(type(module), name):
+            raise ValueError(f"{path}.{name} was replaced")
+
+
+def _plain(value: object) -> object:
+    """A value in the form that a config has after a trip through JSON, where lists and tuples are one."""
+    if is_dataclass(value):
+        return _plain(list(vars(value).values()))
+    if isinstance(value, Tensor):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _copy(twin: Tensor, tensor: Tensor, path: str, owners: dict[tuple[torch.device, int], str]) -> None:
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError(f"{path} holds no dense values: its device is {tensor.device} and its layout {tensor.layout}")
+    if tensor.shape != twin.shape:
+        raise ValueError(f"{path} has shape {list(tensor.shape)}, and its config builds {list(twin.shape)}")
+    if tensor.dtype not in (twin.dtype, *_NARROWER):
+        raise ValueError(f"{path} is {tensor.dtype} and would load as {twin.dtype}; convert the model with .float()")
+    if tensor.numel() and (owner := owners.setdefault((tensor.device, tensor.data_ptr()), path)) != path:
+        raise ValueError(f"{path} is tied to {owner}, and they would load as two")
+    twin.data = tensor.detach().to("cpu", copy=True)
+
+
+def _class_name(part: object) -> str:
+    return f"{type(part).__module__}.{type(part).__name__}"

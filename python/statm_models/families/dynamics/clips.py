@@ -1,0 +1,119 @@
+"""The clips that dynamics are trained and scored on: a burn-in, and then the steps to predict."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from statm_kernels.toolkit import expect_choice
+from statm_models.commands.load import load
+from statm_models.data.clevrer import Clevrer, entrances, report_skipped
+from statm_models.data.collisions import colliding_discs
+from statm_models.data.sources import COLLISIONS, data_set
+from statm_models.families.dynamics.model import Dynamics
+from statm_models.storage.slot_store import SlotStore
+from statm_models.training.task import Examples
+
+_DISC_CLIPS = {"train": (50_000, 0), "validation": (2000, 1), "test": (2000, 2)}  # with their seeds
+
+
+def valid_starts(
+    entering: Sequence[int], frames: int, length: int, burn_in: int, stride: int, as_released: bool = False
+) -> list[int]:
+    """The first frames of the clips in which no object comes into view too late to be predicted.
+
+    By SlotFormer's rule, an object must show in the burn-in's last three steps.
+
+    Args:
+        entering: the frames at which an object comes into view.
+        length: the steps of a clip, with the `burn_in`; each is `stride` frames.
+        as_released: the first release's rule, for the runs that it started. The two agree at the default sizes.
+    """
+    span = stride * (length - 1)
+    latest = burn_in if as_released else (burn_in - 3) * stride
+    return [start for start in range(frames - span) if not any(start + latest < e <= start + span for e in entering)]
+
+
+class StoredClips(Examples):
+    """An example has "slots" and, for the predicted steps, the `wanted` ones of "video" and "labels"."""
+
+    def __init__(
+        self,
+        model: Dynamics,
+        data: str,
+        slots: str | None,
+        split: str,
+        horizon: int,
+        wanted: Collection[str],
+        cache: Path | None,
+        as_released: bool = False,
+    ) -> None:
+        if slots is None:
+            raise ValueError(f"dynamics need slots, the folder that statm extract wrote; only {COLLISIONS} has its own")
+        config, self._store, self._split, self._wanted = model.config, SlotStore(slots), split, wanted
+        model.expect_slots_of(load(slots), slots)
+        self._burn_in, self._stride, self._length = config.capacity, config.stride, config.capacity + horizon
+        self._videos, rows = (
+            data_set(data, split, config.size or 64, cache if wanted else None),
+            self._store.rows(split),
+        )
+        self._store.expect_videos(split, self._videos)
+        self._size, clips = config.size or 64, []
+        for index in range(len(self._videos)):
+            if (number := self._videos.number(index)) in rows:
+                try:
+                    entering = entrances(Path(data), number) if isinstance(self._videos, Clevrer) else []
+                except ValueError as error:
+                    report_skipped(error)
+                    continue
+                starts = valid_starts(
+                    entering, self._store.header.observed, self._length, self._burn_in, self._stride, as_released
+                )
+                # Scores take one clip of each video.
+                clips += [
+                    (index, rows[number], start) for start in (starts if split == "train" and cache else starts[:1])
+                ]
+        if not clips:
+            raise ValueError(
+                f"no {split} video has {self._length} steps of stride {self._stride} with no new object in them"
+            )
+        self.clips = np.array(clips)
+        self.description = f"{self._videos.description}, {len(clips):,} clips"
+        self.fingerprint = self._store.header.source + self._videos.fingerprint
+
+    @cached_property
+    def content(self) -> str:  # type: ignore[override]
+        frames = self._videos.content if self._wanted else ""
+        return hashlib.sha256((self._store.content(self._split) + frames).encode() + self.clips.tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def example(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
+        (video, row, start), stride = self.clips[index].tolist(), self._stride
+        first, end = start + stride * self._burn_in, start + stride * (self._length - 1) + 1
+        example = {"slots": self._store.read(self._split, row, slice(start, end, stride))}
+        if self._wanted:
+            clip = self._videos.read(video, end - first, self._wanted, first).resized(self._size)
+            example |= {name: getattr(clip, name)[::stride] for name in self._wanted}
+        return example
+
+
+class DiscClips(Examples):
+    """An example has "slots", and "after_collision": whether each disc has collided since the burn-in, by step."""
+
+    def __init__(self, model: Dynamics, split: str, horizon: int) -> None:
+        expect_choice("split", split, _DISC_CLIPS)
+        (count, seed), burn_in = _DISC_CLIPS[split], model.config.capacity
+        self._slots, hit = colliding_discs(count, burn_in + horizon, seed)
+        self._after = hit[:, burn_in:].cumsum(dim=1) > 0
+        self.description = self.fingerprint = f"built-in collisions {split}, {count:,} clips"
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def example(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
+        return {"slots": self._slots[index], "after_collision": self._after[index]}

@@ -1,0 +1,53 @@
+"""STKET's losses on packed videos."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from statm_kernels.toolkit import expect_shape
+from statm_models.families.stket.config import STKETConfig
+from statm_models.families.stket.groups import on_device
+
+GROUPS = ("attention", "spatial", "contact")
+
+
+def predicate_losses(
+    logits: Mapping[str, Tensor], targets: Sequence[Tensor | np.ndarray], counts: list[int], config: STKETConfig
+) -> dict[str, Tensor]:
+    """Three for each output, named such as "sta/contact"."""
+    if len(targets) != len(counts):
+        raise ValueError(f"there are {len(counts)} videos, but targets for {len(targets)}")
+    stacked = torch.stack(list(logits.values()))
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    tensors = [torch.as_tensor(target).to(stacked, non_blocking=stacked.is_cuda) for target in targets]
+    for target, count in zip(tensors, counts, strict=True):
+        expect_shape("targets", target, "RP", (count, stacked.shape[2]))
+    sizes = list(config.predicates)
+    attention, *others = zip(stacked.split(sizes, dim=2), torch.cat(tensors).split(sizes, dim=1), strict=True)
+    per_row = [-(attention[0].log_softmax(dim=2) * attention[1]).sum(dim=2)]
+    per_row += [(_margin if config.loss == "margin" else _cross_entropy)(*pair) for pair in others]
+    means = (torch.stack(per_row, dim=1) * _shares(counts, stacked)).sum(dim=2)
+    return {f"{name}/{group}": means[i, j] for i, name in enumerate(logits) for j, group in enumerate(GROUPS)}
+
+
+def object_loss(logits: Tensor, labels: Sequence[Tensor]) -> Tensor:
+    per_box = functional.cross_entropy(logits, torch.cat([x.to(logits.device) for x in labels]), reduction="none")
+    return (per_box * _shares([len(x) for x in labels], per_box)).sum()
+
+
+def _shares(counts: list[int], like: Tensor) -> Tensor:
+    return on_device(1 / (np.repeat(counts, counts) * len(counts)), like.device).to(like.dtype)
+
+
+def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, target.expand_as(logits), reduction="none").mean(dim=2)
+
+
+def _margin(logits: Tensor, target: Tensor) -> Tensor:
+    """Over every pair of a predicate that holds and one that does not. Probabilities never clear the margin of 1."""
+    shares = logits.sigmoid()
+    shortfall = 1 - shares[..., None] + shares[..., None, :]
+    return (shortfall * target[:, :, None] * (1 - target[:, None])).sum(dim=(2, 3)) / target.shape[1]

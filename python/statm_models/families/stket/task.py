@@ -1,0 +1,109 @@
+"""Training STKET."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from statm_models.data.action_genome import is_action_genome
+from statm_models.families.stket.config import STKETConfig, STKETSettings
+from statm_models.families.stket.detections import Detections
+from statm_models.families.stket.evaluate import recall_over
+from statm_models.families.stket.glove import read_glove, start_from_glove
+from statm_models.families.stket.knowledge import count_knowledge
+from statm_models.families.stket.model import STKET
+from statm_models.families.stket.scene import read_scene
+from statm_models.families.stket.scene_checks import check_each, count_true_triplets, training_example
+from statm_models.families.stket.scenes import open_split
+from statm_models.training.task import Examples, Task
+from statm_models.util.files import existing
+
+_LEAST_GAIN, _LEAST_RATE = 1e-3, 1e-7
+
+
+@dataclass
+class SceneFiles(Examples):
+    files: list[Path]
+    config: STKETConfig
+    description: str
+    fingerprint: str
+    content: str = ""
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def example(self, index: int, rng: np.random.Generator) -> tuple[Detections, Tensor]:
+        return training_example(self.files[index], self.config)
+
+    def collate(self, examples: list) -> Any:
+        return [list(column) for column in zip(*examples, strict=True)]
+
+
+class STKETTask(Task):
+    examples: SceneFiles
+
+    def __init__(self, model: STKET, settings: STKETSettings, data: str, cache: Path, device: torch.device) -> None:
+        super().__init__(model, settings, data, cache, device)
+        config = model.config
+        self._glove = read_glove(existing(settings.glove), config) if settings.glove else None
+        split = open_split(data, "train", config, settings.detector, cache, device)
+        # The same videos for every seed, so that runs share a cache and can be compared.
+        order = np.random.default_rng(0).permutation(len(split.names)).tolist()
+        held = min(math.ceil(settings.held_out * len(order)), len(order) - 1)
+        description = f"{split.description}, {held:,} held out"
+        files = split.files(sorted(order[held:]), training=True)
+        self.examples = SceneFiles(files, config, description, split.fingerprint, split.content())
+        self._labels_and_targets = check_each(files, self._rows_of)
+        self._held_out = split.files(sorted(order[:held]), training=False)
+        self.validates = held > 0
+        triplets = check_each(self._held_out, lambda file: count_true_triplets(file, config, all_pairs=False))
+        if self.validates and not any(triplets):
+            raise ValueError(
+                f"the {held:,} held-out videos have no true triplets to score; raise held_out, or set it to 0"
+            )
+
+    @classmethod
+    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
+        existing(data)
+        return {}
+
+    @classmethod
+    def unused(cls, config: STKETConfig, settings: STKETSettings, data: str, from_weights: bool) -> dict[str, str]:
+        reasons = {} if is_action_genome(Path(data)) else {"detector": "the data holds detections and no frames"}
+        if from_weights:
+            reasons["glove"] = "the starting weights hold the class embeddings"
+        return reasons
+
+    def initialize(self) -> None:
+        if self._glove is not None:
+            start_from_glove(self.model, self._glove)
+        self.model.set_knowledge(*count_knowledge(self._labels_and_targets, self.model.config))
+
+    def _rows_of(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's object class, and its targets."""
+        video, targets = training_example(file, self.model.config)
+        return video.labels[video.pairs[:, 1]].numpy(), targets.numpy()
+
+    def loss(self, batch: list, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = self.model.losses(*batch)
+        return torch.stack(list(losses.values())).sum(), losses
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        parameters = [p for p in self.model.parameters() if p.requires_grad]
+        return torch.optim.AdamW(parameters, weight_decay=self.settings.weight_decay, fused=True)
+
+    def rates(self, step: int, scores: Sequence[float]) -> list[float]:
+        """Halved after each epoch that brings no gain."""
+        rate, best = self.settings.learning_rate, -math.inf
+        for score in scores:
+            rate, best = (rate, score) if score > best + _LEAST_GAIN else (max(rate / 2, min(rate, _LEAST_RATE)), best)
+        return [rate]
+
+    def validate(self, device: torch.device, step: int) -> float:
+        scenes = (read_scene(file, self.model.config) for file in self._held_out)
+        return recall_over(self.model, scenes, list(map(str, self._held_out))).summary()["with/R@20"]

@@ -1,0 +1,28 @@
+"""Layers that start, and normalise, as the published STATM's Flax layers do."""
+
+import math
+
+from torch import Tensor, nn
+
+# The standard deviation of a unit normal cut at two standard deviations.
+_TRUNCATED_STD = 0.87962566103423978
+
+
+def lecun_normal_(weight: Tensor, fan_in: int) -> Tensor:
+    sigma = math.sqrt(1 / fan_in) / _TRUNCATED_STD
+    return nn.init.trunc_normal_(weight, std=sigma, a=-2 * sigma, b=2 * sigma)
+
+
+def lecun_linear(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
+    return lecun_linear_(nn.Linear(in_features, out_features, bias=bias))
+
+
+def lecun_linear_(layer: nn.Linear) -> nn.Linear:
+    lecun_normal_(layer.weight, layer.in_features)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def layer_norm(dim: int) -> nn.LayerNorm:
+    return nn.LayerNorm(dim, eps=1e-6)

@@ -1,0 +1,1 @@
+"""A loss in the memory of one chunk."""

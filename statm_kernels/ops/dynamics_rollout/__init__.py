@@ -1,0 +1,1 @@
+"""A whole rollout of `STATMDynamics` on a CPU."""

@@ -1,0 +1,1 @@
+"""Group norm, with a residual and a ReLU."""

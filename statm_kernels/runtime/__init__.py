@@ -1,0 +1,1 @@
+"""What the ops share: the choice of backend, registration, caches, the launcher and argument checks."""

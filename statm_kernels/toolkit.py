@@ -1,0 +1,42 @@
+"""The building blocks that `statm_models` uses beside the public names. They may change between releases."""
+
+from statm_kernels.diagnostics.machine import default_device
+from statm_kernels.layers.image_layers import Conv, PositionEmbedding, position_grid
+from statm_kernels.layers.initializers import layer_norm, lecun_linear, lecun_linear_, lecun_normal_
+from statm_kernels.layers.mixture_decoder import MixtureDecoder
+from statm_kernels.layers.relu_sequential import ReLUSequential, then_relu
+from statm_kernels.layers.statm_dynamics import age_codes
+from statm_kernels.layers.time_space_attention import expect_clip
+from statm_kernels.ops.chunked_sum.op import chunked_sum
+from statm_kernels.ops.group_norm.op import group_norm
+from statm_kernels.ops.linear.op import Linear, linear
+from statm_kernels.runtime.checks import expect_choice, expect_mask, expect_positive, expect_probability, expect_shape
+from statm_kernels.runtime.unmodified import all_unmodified, is_unmodified, is_unmodified_with_bias
+
+__all__ = [
+    "Conv",
+    "Linear",
+    "MixtureDecoder",
+    "PositionEmbedding",
+    "ReLUSequential",
+    "age_codes",
+    "all_unmodified",
+    "chunked_sum",
+    "default_device",
+    "expect_choice",
+    "expect_clip",
+    "expect_mask",
+    "expect_positive",
+    "expect_probability",
+    "expect_shape",
+    "group_norm",
+    "is_unmodified",
+    "is_unmodified_with_bias",
+    "layer_norm",
+    "lecun_linear",
+    "lecun_linear_",
+    "lecun_normal_",
+    "linear",
+    "position_grid",
+    "then_relu",
+]
