@@ -29,7 +29,7 @@ class SlotMLP(nn.Module):
         return normed + self.mlp(normed), None
 
 
-class Extractor(Tracker):
+class Extractor(Tracker[ExtractorConfig]):
     """Inside it, and for its decoder, pixels run from -1 to 1."""
 
     def __init__(self, config: ExtractorConfig) -> None:
@@ -62,6 +62,6 @@ class Extractor(Tracker):
         error = self.decoder.squared_error(tracks.slots, 2 * video - 1, counted=counted)[0]
         return {"image": error / video.numel(), "kl": divergence}
 
-    def _guess(self, predicted: Tensor, noise: Any) -> Tensor:
+    def _corrector_input(self, predicted: Tensor, noise: Any) -> Tensor:
         mean, log_variance = self.sampler(predicted).chunk(2, dim=2)
         return mean + (log_variance / 2).exp() * (torch.randn_like(mean) if noise is None else noise)

@@ -24,7 +24,7 @@ def _predictor(config: SAViConfig) -> nn.Module:
     return (SlotFormer if config.predictor == "slotformer" else STATMDynamics)(*sizes, dropout=0.0)
 
 
-class SAVi(Tracker):
+class SAVi(Tracker[SAViConfig]):
     """For each frame, slot attention corrects the slots and STATM predicts the next; a decoder gives their masks."""
 
     def __init__(self, config: SAViConfig) -> None:
@@ -78,7 +78,7 @@ class SAVi(Tracker):
     def _by_target(self, channels: Tensor, axis: int) -> dict[str, Tensor]:
         return dict(zip(self.targets, channels.split(list(self.targets.values()), dim=axis), strict=True))
 
-    def _guess(self, predicted: Tensor, noise: Tensor | None) -> Tensor:
+    def _corrector_input(self, predicted: Tensor, noise: Tensor | None) -> Tensor:
         anchor = self._config.anchor
         if not anchor:
             return predicted

@@ -20,7 +20,7 @@ from statm_models.tracking.unhinted import GaussianSlots
 _CHUNK_LOGITS = {"cpu": 1 << 22, "other": 1 << 25}
 
 
-class STEVE(Tracker):
+class STEVE(Tracker[STEVEConfig]):
     """Its masks are the corrector's attention, so neither decoder is needed for them."""
 
     masks_attend = True
