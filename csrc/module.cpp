@@ -40,6 +40,13 @@ const Kernels* first_allowed() {
 
 std::atomic<const Kernels*> active;
 
+// CMake gives the kernels and this file the same OpenMP flags. Without them, every kernel runs on one thread.
+#ifdef _OPENMP
+constexpr bool kHasOpenMP = true;
+#else
+constexpr bool kHasOpenMP = false;
+#endif
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
@@ -66,6 +73,7 @@ PYBIND11_MODULE(_cpu, module) {
   Arguments::connect(py::module_::import("torch").attr("Tensor"));
   active = first_allowed();
   module.doc() = "The CPU kernels. Each takes a tuple of tensors, then its options.";
+  module.attr("HAS_OPENMP") = kHasOpenMP;
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("instruction_sets", &instruction_sets);
   module.def("use_instruction_set", &use_instruction_set);
