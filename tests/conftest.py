@@ -13,6 +13,7 @@ from statm_kernels import use_backend
 from statm_kernels.runtime import backend as backends
 from statm_kernels.runtime import buffers
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

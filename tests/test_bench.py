@@ -9,19 +9,8 @@ import torch
 
 from bench import harness, report, streaming
 from bench.suites import SUITES
-from statm_kernels import time_space_attention, use_backend
-from statm_kernels.diagnostics import check, rivals
 
 CPU = torch.device("cpu")
-
-
-@pytest.mark.parametrize("rival", dict.fromkeys(rivals.EAGER + rivals.COMPILED))
-@pytest.mark.parametrize("separate", [False, True])
-def test_rivals_compute_the_op(rival, separate):
-    inputs = rivals.Workload(2, 3, 5, 4, 8).inputs(CPU)
-    expected = time_space_attention(*inputs, separate=separate)
-    got = [out.transpose(1, 2) for out in rival(*map(rivals.heads_first, inputs), separate)]
-    torch.testing.assert_close(got, list(expected) if separate else [expected])
 
 
 @pytest.mark.parametrize(
@@ -74,31 +63,3 @@ def test_a_sweep_carries_on_past_failures_and_resumes(tmp_path):
 
 def test_streaming_reports_each_tenth():
     assert len(streaming.stream(30, 1, CPU)) == 10
-
-
-def test_check_reports_the_backend_in_use():
-    assert check(2, 3, 2, device="cpu").backend == "cpp"
-    with use_backend("reference"):
-        found = check(2, 3, 2, dtype="bfloat16", device="cpu")
-    assert (found.backend, found.passed, len(found.speeds)) == ("reference", True, 2)
-
-
-def test_check_fails_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr("statm_kernels.ops.time_space.cpp_backend.Kernels.backward", lambda *arguments: None)
-    found = check(2, 3, 2, device="cpu")
-    assert not found.passed
-    assert "FAILED" in found.lines()[2]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"slots": 0}, "slots"),
-        ({"dtype": "int8"}, "dtype"),
-        ({"device": "tpu"}, "device"),
-        ({"batch": 10**9}, "at most"),
-    ],
-)
-def test_check_refuses_bad_arguments(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        check(**arguments)

@@ -25,7 +25,7 @@ from statm_kernels.ops.time_space.triton_backend import Kernels
 from statm_kernels.ops.time_space.triton_settings import choose_tiling
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
 from statm_kernels.runtime.triton_launch import padded
-from tests.kernels.cases import SPACE, TIME, Case
+from tests.support.time_space_cases import SPACE, TIME, Case
 
 EVERY_KEYWORD = Case(counts=(1, 1), heads=4, ages=("age_keys", "age_values"), masked=True, dropout_p=0.1)
 

@@ -12,73 +12,73 @@ from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
 from statm_kernels import STATM, time_space_attention
-from tests.kernels import test_fused_block as blocks
-from tests.kernels import test_image_ops as images
-from tests.kernels import test_ragged_op as ragged
-from tests.kernels import test_slot_attention_layer as layers
-from tests.kernels import test_slot_op as slots
-from tests.kernels.cases import SPACE, Case, assert_agree, assert_matches_float64, evaluate
-from tests.kernels.test_memory import gradients, run
-from tests.kernels.test_op_parity import cases
+from tests.support.blocks import (
+    ODD_SIZES,
+    assert_inference_matches,
+    assert_training_matches,
+    run_steps,
+    scrambled_block,
+)
+from tests.support.compare import assert_agree, evaluate, gradients
+from tests.support.image_cases import assert_group_norm_matches_float64, assert_readout_matches_float64, convolutions
+from tests.support.ragged_cases import assert_ragged_attention_matches_float64, ragged_cases
+from tests.support.slot_cases import (
+    assert_fused_round_matches_float64,
+    assert_slot_attention_matches_float64,
+    slot_cases,
+)
+from tests.support.time_space_cases import SPACE, Case, assert_matches_float64, time_space_cases
 
 # A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
 _cpu = pytest.importorskip("statm_kernels._cpu")
 _BLOCK = STATM(capacity=3)
 
 
-@pytest.fixture(params=_cpu.instruction_sets())
-def instruction_set(request):
-    previous = _cpu.instruction_set()
-    _cpu.use_instruction_set(request.param)
-    yield request.param
-    _cpu.use_instruction_set(previous)
-
-
 @settings(max_examples=60)
-@given(case=cases())
+@given(case=time_space_cases())
 def test_random_calls_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     assert_matches_float64(case, "cpu")
 
 
 @settings(max_examples=40)
-@given(case=slots.cases)
+@given(case=slot_cases)
 def test_slot_attention_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
-    slots.assert_matches_float64(case.arguments("cpu"))
+    assert_slot_attention_matches_float64(case.arguments("cpu"))
 
 
 @settings(max_examples=40)
-@given(case=ragged.cases)
+@given(case=ragged_cases)
 def test_ragged_attention_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
-    ragged.assert_matches_float64(case, "cpu")
+    assert_ragged_attention_matches_float64(case, "cpu")
 
 
 @settings(max_examples=25)
-@given(case=images.convolutions)
+@given(case=convolutions)
 def test_convolutions_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     case.assert_matches_float64()
 
 
 def test_the_group_norm_on_each_instruction_set(instruction_set):
-    images.test_the_group_norm_keeps_its_digits_on_a_flat_image(21, 3, 5, True, 1)
+    assert_group_norm_matches_float64(21, 3, 5, True, 1)
 
 
 def test_the_readout_on_each_instruction_set(instruction_set):
-    images.assert_readout_matches_float64(2, 1100, 21, 5, torch.float32, "cpu")
+    assert_readout_matches_float64(2, 1100, 21, 5, torch.float32, "cpu")
 
 
 def test_the_slot_attention_layer_on_each_instruction_set(instruction_set):
-    layers.test_the_fused_round_matches_float64(30, 21, 7, 70)
+    assert_fused_round_matches_float64(30, 21, 7, 70)
 
 
-@pytest.mark.parametrize("sizes", [blocks.ODD, {"dim": 70, "heads": 2, "qkv_dim": 64, "mlp_dim": 210}])
+@pytest.mark.parametrize("sizes", [ODD_SIZES, {"dim": 70, "heads": 2, "qkv_dim": 64, "mlp_dim": 210}])
 def test_the_block_on_each_instruction_set(instruction_set, sizes):
-    block, clip = blocks.scrambled("cpu", **sizes, capacity=3), torch.randn(13, 4, 5, sizes["dim"])
-    blocks.assert_inference_matches(block, clip, 1e-5)
-    blocks.assert_training_matches(block, clip, 1e-5)
+    block, clip = scrambled_block("cpu", **sizes, capacity=3), torch.randn(13, 4, 5, sizes["dim"])
+    assert_inference_matches(block, clip, 1e-5)
+    assert_training_matches(block, clip, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -116,7 +116,7 @@ def test_the_thread_count_changes_no_bit(batch, length, slots, temporal):
 @pytest.mark.parametrize("slots", [3, 23])
 def test_threads_share_one_samples_training_step(slots):
     block, clip = STATM(qkv_dim=256, capacity=12), torch.randn(1, 14, slots, 128, requires_grad=True)
-    _assert_agree_on_any_threads(lambda: gradients(run(block, clip)[0], block, clip), 1e-5)
+    _assert_agree_on_any_threads(lambda: gradients(run_steps(block, clip)[0], block, clip), 1e-5)
 
 
 def _train_and_roll_out(seed):

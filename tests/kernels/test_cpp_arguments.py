@@ -8,10 +8,16 @@ import torch
 
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics, ragged_attention, slot_attention
 from statm_kernels.ops.group_norm.op import group_norm
-from tests.kernels.cases import Case, evaluate
-from tests.kernels.test_cpp import _cpu, instruction_set  # noqa: F401
+from tests.support.compare import evaluate
+from tests.support.time_space_cases import Case
 
-KERNELS = [name for name in dir(_cpu) if not name.startswith("_") and "instruction" not in name]
+_cpu = pytest.importorskip("statm_kernels._cpu")
+
+KERNELS = [
+    name
+    for name in dir(_cpu)
+    if callable(getattr(_cpu, name)) and not name.startswith("_") and "instruction" not in name
+]
 NUMBERS = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 1000, 2**31 - 1, 2**40, 2**63 - 1]
 ROUNDS = 150
 

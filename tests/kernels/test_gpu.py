@@ -7,16 +7,8 @@ import pytest
 import torch
 
 from statm_kernels import STATM, time_space_attention
-from tests.kernels.cases import (
-    Case,
-    assert_agree,
-    assert_matches_float64,
-    differentiable,
-    error,
-    evaluate,
-    evaluate_exactly,
-)
-from tests.kernels.test_memory import gradients
+from tests.support.compare import assert_agree, differentiable, error, evaluate, evaluate_exactly, gradients
+from tests.support.time_space_cases import Case, assert_matches_float64
 
 pytestmark = pytest.mark.gpu
 

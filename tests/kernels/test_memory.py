@@ -9,31 +9,11 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from statm_kernels import STATM, FallbackWarning, RingMemory, TimeSpaceAttention
-from tests.kernels.cases import assert_agree
-from tests.kernels.oracle import attend
+from tests.support.attention_oracle import attend
+from tests.support.blocks import run_steps, small_block
+from tests.support.compare import assert_agree, gradients
 
 capacities = pytest.mark.parametrize("capacity", [3, None])
-
-
-def small_block(capacity=3, **settings):
-    return STATM(16, 2, 16, 32, capacity, **settings)
-
-
-def run(step, clip, memory=None):
-    outputs = []
-    for slots in clip.unbind(1):
-        out, memory = step(slots, memory)
-        outputs.append(out)
-    return torch.stack(outputs, 1), memory
-
-
-def gradients(out, module, *leaves):
-    cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
-    module.zero_grad()
-    for leaf in leaves:
-        leaf.grad = None
-    out.backward(cotangent)
-    return dict(enumerate([out.detach(), *(x.grad for x in (*leaves, *module.parameters()))]))
 
 
 def test_frame_f_lies_at_f_modulo_the_capacity():
@@ -54,7 +34,7 @@ def test_gradients_past_wrap_around_equal_a_list_of_frames(backend, device, temp
     clip = torch.randn(1, 8, 2, 16, device=device, requires_grad=True)
     codes = [torch.randn(3, 16, device=device, requires_grad=True)] if aged else []
     age_codes = codes[0] if aged else None
-    got, _ = run(lambda slots, memory: layer(slots, memory, age_codes=age_codes), clip)
+    got, _ = run_steps(lambda slots, memory: layer(slots, memory, age_codes=age_codes), clip)
     frames = list(clip.unbind(1))
     expected = torch.stack([attend(layer, frames[t], frames[: t + 1], age_codes) for t in range(8)], 1)
     assert_agree(gradients(got, layer, clip, *codes), gradients(expected, layer, clip, *codes), 1e-5)
@@ -74,16 +54,16 @@ def test_checkpoints_of_both_kinds_equal_the_plain_run(capacity):
         )
         return out, RingMemory.from_tensors(*tensors, unlimited=capacity is None)
 
-    expected = gradients(run(block, clip)[0], block, clip)
+    expected = gradients(run_steps(block, clip)[0], block, clip)
     for step in (lambda *arguments: checkpoint(block, *arguments, use_reentrant=False), reentrant):
-        out, memory = run(step, clip)
+        out, memory = run_steps(step, clip)
         assert_agree(gradients(out, block, clip), expected, 1e-6)
         assert memory.count.tolist() == [7, 7]
 
 
 def test_a_reentrant_checkpoint_cannot_drop_gradients_silently():
     block, clip = small_block(), torch.randn(2, 3, 3, 16, requires_grad=True)
-    out, _ = run(lambda *arguments: checkpoint(block, *arguments, use_reentrant=True), clip)
+    out, _ = run_steps(lambda *arguments: checkpoint(block, *arguments, use_reentrant=True), clip)
     with pytest.raises(RuntimeError, match="written with gradients off"):
         out.sum().backward()
 
@@ -100,7 +80,7 @@ def test_a_memory_written_without_grad_must_be_detached(change):
 
 def test_a_memory_can_be_reused_and_differentiated_twice():
     block, clip = small_block(), torch.randn(2, 5, 3, 16, requires_grad=True)
-    _, memory = run(block, clip[:, :4])
+    _, memory = run_steps(block, clip[:, :4])
     first, second = block(clip[:, 4], memory)[0], block(clip[:, 4], memory)[0]
     assert torch.equal(first, second)
     grads = [torch.autograd.grad(out[..., 0].sum(), clip, retain_graph=True)[0] for out in (first, first, second)]
@@ -118,23 +98,23 @@ def test_reset_clears_even_nan_and_spares_the_others(backend, device, capacity, 
     block = small_block(capacity).to(device)
     old, new = torch.randn(2, 2, 4, 2, 16, device=device)
     old[0] = torch.nan
-    _, memory = run(block, old, RingMemory(capacity).stream() if stream else None)
-    got, memory = run(block, new, memory.reset(torch.tensor([True, False])))
-    torch.testing.assert_close(got[:1], run(block, new[:1])[0])
-    torch.testing.assert_close(got[1:], run(block, torch.cat([old, new], 1)[1:])[0][:, 4:])
+    _, memory = run_steps(block, old, RingMemory(capacity).stream() if stream else None)
+    got, memory = run_steps(block, new, memory.reset(torch.tensor([True, False])))
+    torch.testing.assert_close(got[:1], run_steps(block, new[:1])[0])
+    torch.testing.assert_close(got[1:], run_steps(block, torch.cat([old, new], 1)[1:])[0][:, 4:])
     assert memory.count.tolist() == [4, 8]
-    torch.testing.assert_close(run(block, new[:, :2], memory.reset())[0][:1], got[:1, :2])
+    torch.testing.assert_close(run_steps(block, new[:, :2], memory.reset())[0][:1], got[:1, :2])
 
 
 @capacities
 @torch.no_grad()
 def test_a_stream_may_begin_at_any_frame(capacity):
     block, clip = small_block(capacity), torch.randn(2, 9, 3, 16)
-    expected, _ = run(block, clip)
+    expected, _ = run_steps(block, clip)
     for split in range(1, 9):
-        _, memory = run(block, clip[:, :split])
+        _, memory = run_steps(block, clip[:, :split])
         before = memory.clone()
-        torch.testing.assert_close(run(block, clip[:, split:], memory.stream())[0], expected[:, split:])
+        torch.testing.assert_close(run_steps(block, clip[:, split:], memory.stream())[0], expected[:, split:])
         assert all(map(torch.equal, memory.tensors(), before.tensors()))
 
 
@@ -143,11 +123,11 @@ def test_a_stream_is_written_in_place_and_forks():
     block, clip = small_block(), torch.randn(2, 8, 3, 16)
     stream = block(clip[:, 0])[1].stream()
     fork, addresses = stream.clone(), [x.data_ptr() for x in stream.tensors()]
-    out, returned = run(block, clip[:, 1:], stream)
+    out, returned = run_steps(block, clip[:, 1:], stream)
     assert returned is stream is stream.reset(torch.tensor([False, True]))
     assert [x.data_ptr() for x in stream.tensors()] == addresses
     assert (stream.count.tolist(), fork.count.tolist()) == ([8, 0], [1, 1])
-    assert torch.equal(run(block, clip[:, 1:], fork)[0], out)
+    assert torch.equal(run_steps(block, clip[:, 1:], fork)[0], out)
 
 
 def test_a_refused_step_leaves_a_stream_as_it_was():
@@ -168,9 +148,9 @@ def test_a_refused_step_leaves_a_stream_as_it_was():
 
 def test_no_state_is_left_in_the_block():
     block, a, b = small_block(), torch.randn(2, 4, 3, 16), torch.randn(3, 4, 5, 16)
-    alone, _ = run(block, b)
-    run(block.eval(), a)
-    assert torch.equal(run(block.train(), b)[0], alone)
+    alone, _ = run_steps(block, b)
+    run_steps(block.eval(), a)
+    assert torch.equal(run_steps(block.train(), b)[0], alone)
     assert list(block.state_dict()) == [name for name, _ in block.named_parameters()]
 
 
@@ -193,8 +173,8 @@ def test_filling_a_ring_compiles_once(backend, device, stream):
         memory = block.empty_memory(clip[:, 0])
         first, memory = step(clip[:, 0], memory.stream() if stream else memory)
         with torch.compiler.set_stance("fail_on_recompile"):
-            rest, memory = run(step, clip[:, 1:], memory)
-        got, (expected, _) = torch.cat([first[:, None], rest], 1), run(block, clip)
+            rest, memory = run_steps(step, clip[:, 1:], memory)
+        got, (expected, _) = torch.cat([first[:, None], rest], 1), run_steps(block, clip)
     assert memory.count.tolist() == [7]
     torch.testing.assert_close(got, expected)
     if not stream:
@@ -205,8 +185,8 @@ def test_filling_a_ring_compiles_once(backend, device, stream):
 def test_a_whole_loop_compiles_from_no_memory(capacity):
     torch.compiler.reset()
     block, clip = small_block(capacity), torch.randn(2, 4, 3, 16, requires_grad=True)
-    got = torch.compile(lambda clip: run(block, clip)[0], fullgraph=True, backend="aot_eager")(clip)
-    assert_agree(gradients(got, block, clip), gradients(run(block, clip)[0], block, clip), 1e-5)
+    got = torch.compile(lambda clip: run_steps(block, clip)[0], fullgraph=True, backend="aot_eager")(clip)
+    assert_agree(gradients(got, block, clip), gradients(run_steps(block, clip)[0], block, clip), 1e-5)
 
 
 @pytest.mark.parametrize("capacity", [0, -1, 2.5, True])
@@ -239,13 +219,13 @@ def test_an_exported_step_takes_its_own_output(tmp_path):
     _, memory = block(clip[:, 0])
     torch.export.save(torch.export.export(block, (clip[:, 1].clone(), memory)), tmp_path / "step.pt2")
     step = torch.export.load(tmp_path / "step.pt2").module()
-    torch.testing.assert_close(run(step, clip[:, 1:], memory)[0], block.sequence(clip)[:, 1:])
+    torch.testing.assert_close(run_steps(step, clip[:, 1:], memory)[0], block.sequence(clip)[:, 1:])
 
 
 def test_steps_under_vmap():
     block, clips = small_block(), torch.randn(4, 2, 5, 3, 16)
     with pytest.warns(FallbackWarning, match="torch.func"):
-        mapped = torch.vmap(lambda clip: run(block, clip)[0])(clips)
+        mapped = torch.vmap(lambda clip: run_steps(block, clip)[0])(clips)
     torch.testing.assert_close(mapped, block.sequence(clips.flatten(0, 1)).view_as(clips))
 
 

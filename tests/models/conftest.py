@@ -4,7 +4,9 @@ import tarfile
 import pytest
 import torch
 
-from tests.recorded import DATA
+import statm_models
+from tests.support.recorded import DATA, load_case
+from tests.support.small_models import SMALL_EXTRACTOR
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +32,28 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def extractor(tmp_path):
+    statm_models.save(statm_models.create("savi_clevrer", **SMALL_EXTRACTOR), tmp_path / "extractor.safetensors")
+    return tmp_path / "extractor.safetensors"
+
+
+@pytest.fixture(scope="module")
+def detector_case():
+    return load_case("stket", "detector")
+
+
+@pytest.fixture(scope="module")
+def detector_file(detector_case, tmp_path_factory):
+    """In the old format that PyTorch 1.1 wrote."""
+    path = tmp_path_factory.mktemp("detector") / "faster_rcnn_ag.pth"
+    weights = {name: torch.from_numpy(x) for name, x in detector_case.weights.items()}
+    torch.save({"model": weights, "epoch": 3, "pooling_mode": "align"}, path, _use_new_zipfile_serialization=False)
+    return path
+
+
+@pytest.fixture
+def _few_proposals(monkeypatch):
+    monkeypatch.setattr("statm_models.families.stket.detector._PROPOSED", 4)

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import statm_models
-from tests.models import test_clevrer_chain as chain
-from tests.models.commands import assert_refused, statm
-from tests.models.test_clevrer_chain import extractor  # noqa: F401
-from tests.models.test_training import command, train, weights
-from tests.recorded import DATA
+from statm_models.storage.slot_store import SlotStore
+from tests.support.cli import assert_refused, statm
+from tests.support.recorded import CLEVRER, DATA
+from tests.support.runs import load_state_dict, train, train_command
 
+pytest.importorskip("lightning")
+pytest.importorskip("av")
 # Forked children start at once, with all that is imported here. They must then keep to one thread.
 pytestmark = [
     pytest.mark.usefixtures("_one_thread"),
@@ -58,21 +59,23 @@ def test_training_survives_kills(tmp_path):
     settings = {"steps": 24, "checkpoint_every": 1}
     train(tmp_path / "unbroken", **settings)
     assert killed_until_done(lambda: train(tmp_path / "broken", **settings))
-    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_state_dict(tmp_path / "broken"), load_state_dict(tmp_path / "unbroken"), rtol=0, atol=0
+    )
 
 
 def extract(checkpoint, out):
-    statm_models.extract(checkpoint, out, data=chain.CLEVRER, batch_size=1, device="cpu")
+    statm_models.extract(checkpoint, out, data=CLEVRER, batch_size=1, device="cpu")
     return np.concatenate([np.load(out / f"{split}.npy") for split in ("train", "validation", "test")])
 
 
-def test_extraction_survives_kills_and_a_full_disk(extractor, tmp_path, monkeypatch):  # noqa: F811
-    whole, write = extract(extractor, tmp_path / "unbroken"), chain.SlotStore.write
+def test_extraction_survives_kills_and_a_full_disk(extractor, tmp_path, monkeypatch):
+    whole, write = extract(extractor, tmp_path / "unbroken"), SlotStore.write
     assert killed_until_done(lambda: extract(extractor, tmp_path / "killed"))
     assert np.array_equal(extract(extractor, tmp_path / "killed"), whole)
 
     with monkeypatch.context() as patch:
-        patch.setattr(chain.SlotStore, "write", disk_full_beyond(whole[0].nbytes + 1000)(write))
+        patch.setattr(SlotStore, "write", disk_full_beyond(whole[0].nbytes + 1000)(write))
         with pytest.raises(OSError, match="too large"):
             extract(extractor, tmp_path / "full")
     assert np.load(tmp_path / "full/train.state.npy").tolist() == [1, 0]
@@ -81,18 +84,20 @@ def test_extraction_survives_kills_and_a_full_disk(extractor, tmp_path, monkeypa
 
 def test_a_full_disk_stops_training_and_spares_its_checkpoints(tmp_path):
     train(tmp_path, checkpoint_every=2)
-    unbroken = {name: x.clone() for name, x in weights(tmp_path).items()}
+    unbroken = {name: x.clone() for name, x in load_state_dict(tmp_path).items()}
     for name in ("model", "checkpoint-0000004"):
         (tmp_path / f"{name}.safetensors").unlink()
     before = contents(tmp_path)
     with disk_full_beyond(20_000):
-        assert_refused(statm(*command(tmp_path)), "checkpoint-0000004.safetensors: could not be written", notices=1)
+        assert_refused(
+            statm(*train_command(tmp_path)), "checkpoint-0000004.safetensors: could not be written", notices=1
+        )
     assert contents(tmp_path) == before
     train(tmp_path)
-    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
+    torch.testing.assert_close(load_state_dict(tmp_path), unbroken, rtol=0, atol=0)
 
 
-def test_a_full_disk_leaves_no_half_written_output(extractor, tmp_path):  # noqa: F811
+def test_a_full_disk_leaves_no_half_written_output(extractor, tmp_path):
     before = contents(tmp_path)
     with disk_full_beyond(1000):
         assert_refused(statm("segment", extractor, DATA / "videos/h264.mp4", "--out", tmp_path / "out"), "too large")
@@ -102,4 +107,4 @@ def test_a_full_disk_leaves_no_half_written_output(extractor, tmp_path):  # noqa
 
 
 def test_a_model_beyond_the_memory_gets_one_line(tmp_path):
-    assert_refused(statm(*command(tmp_path, mlp_dim=10**13)), "out of memory")
+    assert_refused(statm(*train_command(tmp_path, mlp_dim=10**13)), "out of memory")

@@ -18,12 +18,11 @@ import pytest
 import torch
 
 import statm_models
-from tests.models import test_clevrer_chain as chain
-from tests.models import test_savi, test_steve, test_stket
-from tests.models.test_checkpoints import SMALL_FLAX, with_header
-from tests.models.test_movi import FIRST_SHARD, framed
-from tests.models.test_scene_graphs import released_state, write_detections
-from tests.recorded import DATA
+from tests.support.checkpoints import with_header
+from tests.support.recorded import CLEVRER, DATA, SMALL_FLAX
+from tests.support.shards import FIRST_SHARD, framed
+from tests.support.small_models import SMALL_ALOE, SMALL_DYNAMICS, SMALL_EXTRACTOR, SMALL_SAVI, SMALL_STEVE, SMALL_STKET
+from tests.support.stket import released_state, write_detections
 
 msgpack = pytest.importorskip("msgpack")
 from statm_models.data import action_genome, clevrer  # noqa: E402
@@ -57,12 +56,12 @@ JUNK = [
     [0] * 99,
 ]
 SMALL_MODELS = {
-    "statm_savi_small": test_savi.SMALL,
-    "statm_steve": test_steve.SMALL,
-    "statm_savi_clevrer": chain.EXTRACTOR,
-    "statm_dynamics": chain.DYNAMICS | {"size": 16, "decoder_dim": 4},
-    "aloe": chain.ALOE,
-    "stket": test_stket.SMALL,
+    "statm_savi_small": SMALL_SAVI,
+    "statm_steve": SMALL_STEVE,
+    "statm_savi_clevrer": SMALL_EXTRACTOR,
+    "statm_dynamics": SMALL_DYNAMICS | {"size": 16, "decoder_dim": 4},
+    "aloe": SMALL_ALOE,
+    "stket": SMALL_STKET,
 }
 
 
@@ -176,7 +175,7 @@ def flax(part, folder, movi):
 
 @target("bytes", "shapes")
 def released_stket(part, folder, movi):
-    file, state = folder / "model_1.tar", released_state(statm_models.create("stket", **test_stket.SMALL))
+    file, state = folder / "model_1.tar", released_state(statm_models.create("stket", **SMALL_STKET))
     torch.save({"state_dict": state}, file)
 
     def reshaped(_, rng):
@@ -207,7 +206,7 @@ def annotations(part, folder, movi):
 
 @target("bytes", "arrays")
 def detections(part, folder, movi):
-    config = statm_models.create("stket", **test_stket.SMALL).config
+    config = statm_models.create("stket", **SMALL_STKET).config
     write_detections(folder / "train", config, [(2, 1, 2)])
     file = folder / "train/0.npz"
 
@@ -223,7 +222,7 @@ def detections(part, folder, movi):
 
 
 def write_slots(folder):
-    extractor = statm_models.create("savi_clevrer", **chain.EXTRACTOR)
+    extractor = statm_models.create("savi_clevrer", **SMALL_EXTRACTOR)
     with SlotStore.writing(
         folder / "slots", Header("", "CLEVRER train, 1 videos", (128, 3, 8), 128, {"train": [0]}), extractor
     ) as store:
@@ -243,8 +242,8 @@ def slots(name, folder, movi):
 
 @target("annotation_00000.json", "proposal_00000.json", "train.json")
 def clevrer_file(name, folder, movi):
-    file, stored = Path(shutil.copy(next(chain.CLEVRER.rglob(name)), folder)), write_slots(folder)
-    config = statm_models.create("aloe", **chain.ALOE | {"slot_count": 3, "slot_dim": 8}).config
+    file, stored = Path(shutil.copy(next(CLEVRER.rglob(name)), folder)), write_slots(folder)
+    config = statm_models.create("aloe", **SMALL_ALOE | {"slot_count": 3, "slot_dim": 8}).config
 
     def ask():
         questions = Questions(folder, stored, "train", config)
@@ -262,7 +261,7 @@ def run_record(_, folder, movi):
 
 @target()
 def given_boxes(_, folder, movi):
-    file, config = folder / "boxes.json", statm_models.create("stket", **test_stket.SMALL).config
+    file, config = folder / "boxes.json", statm_models.create("stket", **SMALL_STKET).config
     file.write_text(json.dumps([{"frame": 0, "box": [1, 2, 30, 40], "label": name} for name in ("person", "cup")]))
     return Target(file, lambda: read_boxes(file, config), damaged_json)
 

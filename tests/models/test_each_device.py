@@ -8,7 +8,7 @@ import torch
 import statm_models
 from statm_kernels import use_backend
 from statm_models.families.aloe.model import Sequences
-from tests.kernels.cases import assert_agree
+from tests.support.compare import assert_agree
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 NARROW = {"dim": 32, "heads": 2, "mlp_dim": 16, "layers": 2, "dropout": 0, "size": None}

@@ -10,7 +10,7 @@ import pytest
 import statm_models
 from statm_models.presets import PRESETS, Preset
 from statm_models.registry import FAMILIES, Family
-from tests.models.commands import assert_refused, statm, statm_json
+from tests.support.cli import assert_refused, statm, statm_json
 
 pytest.importorskip("lightning")
 

@@ -1,0 +1,36 @@
+"""Comparing a slot tracker's outputs with another run's or with recorded ones."""
+
+import torch
+
+
+def clip_of(case, device="cpu"):
+    targets = {name: case.tensor(f"targets/{name}", device).movedim(4, 2) for name in case.config["targets"]}
+    return case.tensor("video", device).movedim(4, 2), case.tensor("boxes", device)[:, 0], targets
+
+
+def training_loss(model, case, device="cpu"):
+    video, boxes, targets = clip_of(case, device)
+    return model.loss(model.track(video, boxes), targets)[0]
+
+
+@torch.no_grad()
+def assert_outputs_match(model, case, tolerance, device="cpu"):
+    video, boxes, _ = clip_of(case, device)
+    out, stride = model(video, boxes), case.config["pixel_stride"]
+    outputs = {
+        "initial_slots": model.initial_slots(video, boxes)[0],
+        "features": model.encoder(video)[:, :, :: case.config["feature_stride"]],
+        "slots": out.slots,
+        "predicted": out.predicted,
+        "alphas": out.masks[..., ::stride, ::stride],
+        **{name: x.movedim(2, 4)[:, :, ::stride, ::stride] for name, x in out.targets.items()},
+    }
+    for key, got in outputs.items():
+        case.assert_matches(key, got, tolerance)
+    assert (model.labels(out).cpu() == case.tensor("segmentations")).float().mean() >= 0.999
+
+
+def assert_same_output(parts, whole):
+    for field in ("slots", "predicted", "masks"):
+        joined = torch.cat([getattr(part, field) for part in parts], dim=1)
+        torch.testing.assert_close(joined, getattr(whole, field), rtol=1e-4, atol=1e-5)
