@@ -1,15 +1,23 @@
-"""Which implementation runs an op."""
+"""Which implementation runs an op.
+
+`select_backend` alone decides. Layers don't ask which backend is in use: they ask `shortcuts_allowed` or
+`runs_cpu_kernels`.
+"""
 
 import functools
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor, nn
 
-BACKENDS = ("reference", "triton", "cpp")
-_FASTEST = {"cpu": "cpp", "cuda": "triton"}
+from statm_kernels.runtime import compat
+
+KERNEL_BACKENDS = ("triton", "cpp")
+BACKENDS = ("reference", *KERNEL_BACKENDS)
+_DEFAULT_BY_DEVICE = {"cpu": "cpp", "cuda": "triton"}
 
 # Process-wide, like torch's `sdpa_kernel`: a checkpoint is replayed on autograd's thread, and must choose alike.
 requested = "auto"
@@ -22,52 +30,114 @@ class FallbackWarning(UserWarning):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run every op on "reference", "triton" or "cpp". What that backend cannot compute raises."""
+    """A context in which every op, in the whole process, runs on the backend `name`.
+
+    With "reference", every op is plain PyTorch, and layers take no shortcut that lacks second derivatives.
+
+    With "triton" or "cpp", every op that has kernels for that backend runs them. A call that they cannot compute
+    raises, where by default it would run the reference with a `FallbackWarning`.
+
+    An op with no kernel for that backend runs its reference, without a warning. Ops that only stand in for torch's
+    own, such as a linear layer or a convolution, have a kernel just for the calls in which it is faster than torch.
+    """
     global requested
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-    previous, requested = requested, name
+    previous = requested
+    requested = name
     try:
         yield
     finally:
         requested = previous
 
 
-def choose(wanted: str, device: torch.device, obstacle: str | None = None) -> str:
-    """The backend for a call on `device`. `obstacle` names what the fused kernels cannot do about that call."""
-    name = _FASTEST.get(device.type, "reference") if wanted == "auto" else wanted
-    if name == "reference":
+def select_backend(
+    device: torch.device,
+    unsupported_reason: str | None = None,
+    *,
+    kernels: Collection[str] = KERNEL_BACKENDS,
+    request: str | None = None,
+) -> str:
+    """The backend that runs a call on `device`, by the rules of `use_backend`: "reference", "triton" or "cpp".
+
+    Args:
+        unsupported_reason: what in this call the kernels cannot compute, if anything.
+        kernels: the backends for which the op has a kernel.
+        request: "auto" or a backend's name, as a traced graph recorded it. By default, what `use_backend` has set.
+    """
+    request = request or requested
+    name = _DEFAULT_BY_DEVICE.get(device.type, "reference") if request == "auto" else request
+    if name not in kernels:
+        if name not in BACKENDS:
+            raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+        return "reference"
+    reason = unsupported_reason or _unavailable_reason(name, device)
+    if reason is None:
         return name
-    obstacle = obstacle or _unavailable(name, device)
-    if obstacle is None:
-        return name
-    if wanted != "auto":
-        raise NotImplementedError(f"the {name} backend cannot run this call: {obstacle}")
-    announce_fallback(obstacle)
+    if request != "auto":
+        raise NotImplementedError(f"the {name} backend cannot run this call: {reason}")
+    announce_fallback(reason)
     return "reference"
 
 
-def announce_fallback(obstacle: str) -> None:
-    if obstacle not in _announced:
-        _announced.add(obstacle)
-        warnings.warn(f"statm_kernels is using its slower PyTorch reference: {obstacle}", FallbackWarning, stacklevel=2)
+def choose(wanted: str, device: torch.device, obstacle: str | None = None) -> str:
+    """Going away: call `select_backend(device, reason)`."""
+    return select_backend(device, obstacle, request=wanted)
+
+
+def shortcuts_allowed() -> bool:
+    """Whether a layer may leave its plain form for a faster or leaner one. Not under `use_backend("reference")`."""
+    return requested != "reference"
+
+
+def runs_cpu_kernels(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether a layer may hand these tensors to an op that exists only to be faster on a CPU.
+
+    They must be plain, non-empty float32 CPU tensors, in an eager call without autocast that no tracer is watching.
+    """
+    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    if not compat.may_skip_dispatcher():
+        return False
+    if not all(tensor is None or _is_plain_float32(tensor) for tensor in (x, *others)):
+        return False
+    return select_backend(x.device, kernels=("cpp",)) == "cpp"
+
+
+def _is_plain_float32(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def announce_fallback(reason: str) -> None:
+    """Give a `FallbackWarning`, once for each `reason`."""
+    if reason not in _announced:
+        _announced.add(reason)
+        warnings.warn(f"statm_kernels is using its slower PyTorch reference: {reason}", FallbackWarning, stacklevel=2)
 
 
 @functools.cache
-def _unavailable(name: str, device: torch.device) -> str | None:
+def _unavailable_reason(name: str, device: torch.device) -> str | None:
+    return _cpp_unavailable_reason(device) if name == "cpp" else _triton_unavailable_reason(device)
+
+
+def _cpp_unavailable_reason(device: torch.device) -> str | None:
     try:
-        module = importlib.import_module("statm_kernels._cpu" if name == "cpp" else "triton")
+        importlib.import_module("statm_kernels._cpu")
     except ImportError as error:
-        if name == "cpp":
-            remedy = "which slows every op, layer and model on a CPU; install g++, and then this package again"
-            return f"the C++ kernels are not built ({error}), {remedy}"
+        remedy = "which slows every op, layer and model on a CPU; install g++, and then this package again"
+        return f"the C++ kernels are not built ({error}), {remedy}"
+    return None if device.type == "cpu" else f"the C++ kernels take CPU tensors, not {device.type}"
+
+
+def _triton_unavailable_reason(device: torch.device) -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
         return f"Triton is not installed ({error})"
-    if name == "cpp":
-        return None if device.type == "cpu" else f"the C++ kernels take CPU tensors, not {device.type}"
-    if module.knobs.runtime.interpret:
+    if triton.knobs.runtime.interpret:
         return None
     if device.type != "cuda":
         return f"the Triton kernels take CUDA tensors, not {device.type}, unless TRITON_INTERPRET=1 is set"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "the Triton kernels need an NVIDIA card of compute capability 8.0 or newer"
+        return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
     return None
