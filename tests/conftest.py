@@ -28,18 +28,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-_TRITON = pytest.param("triton", marks=[pytest.mark.triton, *([pytest.mark.gpu] if torch.cuda.is_available() else [])])
+_TRITON_MARKS = [pytest.mark.triton, pytest.mark.gpu] if torch.cuda.is_available() else [pytest.mark.triton]
 
 
-@pytest.fixture(params=["reference", "cpp", _TRITON])
+@pytest.fixture(params=["reference", "cpp", pytest.param("triton", marks=_TRITON_MARKS)])
 def backend(request):
-    """Runs the test on each backend."""
+    """Run the test on each backend."""
     with use_backend(request.param):
         yield request.param
 
 
 @pytest.fixture
 def device(backend):
+    """The device that the current backend runs on."""
     return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
 
 
@@ -67,25 +68,31 @@ def _quicker_interpreter():
     """Triton's interpreter patches the language again at each call of a device function. Once per launch is enough."""
     from triton.runtime import interpreter
 
-    patched, patch_language, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched = set()
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
 
     def patch_once(function):
         if function.__module__ not in patched:
             patched.add(function.__module__)
             return patch_language(function)
 
+    def launch_afresh(*arguments):
+        patched.clear()
+        return launch(*arguments)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_lang", patch_once)
         # It also works out overflow checks, which it then ignores.
         builder = interpreter.interpreter_builder
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        patch.setattr(interpreter.GridExecutor, "__call__", lambda *arguments: patched.clear() or launch(*arguments))
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield
 
 
 @pytest.fixture(autouse=True)
 def _fewer_interpreted_programs(request, monkeypatch):
-    """The interpreter's time goes by the program. Tests that are not about tiles use few, large ones."""
+    """The interpreter's time grows with the number of programs, so tests that are not about tiles use few."""
     if request.node.get_closest_marker("real_tiles") or torch.cuda.is_available():
         return
     from statm_kernels.ops.time_space import triton_settings

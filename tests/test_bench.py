@@ -22,7 +22,8 @@ CPU = torch.device("cpu")
     ],
 )
 def test_layer_rivals_compute_what_the_layers_do(suite, case, monkeypatch):
-    monkeypatch.setattr(torch, "randn_like", lambda x: torch.arange(x.numel()).view(x.shape).sin())  # equal cotangents
+    # Every rival gets the same grad_output.
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.arange(x.numel()).view(x.shape).sin())
     results = {name: call() for name, call in SUITES[suite].contest(case, CPU, False).calls.items()}
     ours = results.pop("ours")
     for theirs in results.values():

@@ -1,3 +1,5 @@
+"""requirements.txt and pyproject.toml agree."""
+
 import tomllib
 from pathlib import Path
 
@@ -8,8 +10,8 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
 def requirements(*lists):
-    found = [Requirement(line) for lines in lists for line in lines if line and not line.startswith("#")]
-    return {each.name: each.specifier for each in found if each.name != "statm-kernels"}
+    parsed = [Requirement(line) for lines in lists for line in lines if line and not line.startswith("#")]
+    return {each.name: each.specifier for each in parsed if each.name != "statm-kernels"}
 
 
 def test_every_direct_dependency_is_pinned_within_its_range():

@@ -1,3 +1,5 @@
+"""The manual's code runs, its links resolve and its commands parse."""
+
 import re
 import shlex
 from pathlib import Path
@@ -22,7 +24,8 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
     from statm_models.cli import app
 
-    text, commands = page.read_text(encoding="utf-8"), typer.main.get_command(app).commands
+    text = page.read_text(encoding="utf-8")
+    commands = typer.main.get_command(app).commands
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
         target = page.parent / file if file else page
         assert target.exists(), file

@@ -9,6 +9,7 @@ import sys
 import venv
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -31,11 +32,12 @@ def run(*command, cwd=None, **variables):
 
 
 class Environment:
-    """A new one, in which the packages of `source` are installed already, but for ours."""
+    """A new virtual environment that links to every package of the one at `source`, except ours."""
 
     def __init__(self, folder, source):
         venv.create(folder / "venv", symlinks=True)
-        self.folder, self.bin = folder, folder / "venv/bin"
+        self.folder = folder
+        self.bin = folder / "venv/bin"
         (self.packages,) = folder.glob("venv/lib/*/site-packages")
         for entry in source.glob("lib/*/site-packages/*"):
             if "statm" not in entry.name and entry.suffix != ".pth" and entry.name != "__pycache__":
@@ -51,9 +53,14 @@ class Environment:
         return run(self.bin / program, *arguments, cwd=self.folder)
 
     def run_example(self):
-        return self.run(
-            "python", "-c", f"{EXAMPLE}\nimport statm_kernels\nassert 'venv' in statm_kernels.__file__"
-        ).stderr
+        """Run the README's first example on the installed package, and return its warnings."""
+        code = f"{EXAMPLE}\nimport statm_kernels\nassert 'venv' in statm_kernels.__file__"
+        return self.run("python", "-c", code).stderr
+
+
+class Distributions(NamedTuple):
+    sdist: Path
+    wheel: Path
 
 
 @pytest.fixture(scope="module")
@@ -61,32 +68,33 @@ def built(tmp_path_factory):
     """The sdist, and the wheel that is built from it."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
-    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+    return Distributions(sdist=next(folder.glob("*.tar.gz")), wheel=next(folder.glob("*.whl")))
 
 
 def test_the_wheel_ships_types_and_the_licence(built):
-    names = zipfile.ZipFile(built[1]).namelist()
+    names = zipfile.ZipFile(built.wheel).namelist()
     assert {"statm_kernels/py.typed", "statm_kernels/_cpu.pyi", "statm_models/py.typed"} < set(names)
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
 def test_the_wheel_serves_the_oldest_torch(built, tmp_path):
     environment = Environment(tmp_path, ROOT / ".venv-oldest")
-    environment.install("--no-index", built[1])
+    environment.install("--no-index", built.wheel)
     assert environment.run_example() == ""
     assert environment.run("python", "-c", "import torch; print(torch.__version__)").stdout.startswith("2.11")
 
 
 def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
     environment = Environment(tmp_path, Path(sys.prefix))
-    environment.install("--no-index", f"{built[1]}[train]")
+    environment.install("--no-index", f"{built.wheel}[train]")
     assert environment.run_example() == ""
     assert "backend: cpp" in environment.run("statm", "demo", "--steps", "3").stdout
     shutil.copy(ROOT / "tests/data/videos/h264.mp4", tmp_path / "clip.mp4")
-    for name, *arguments in (
-        shlex.split(line, comments=True) for line in re.findall(r"^statm (.*)", README, re.MULTILINE)
-    ):
-        environment.run("statm", name, *arguments, *(["--steps", "2"] if name == "train" else []))
+    for line in re.findall(r"^statm (.*)", README, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        if name == "train":
+            arguments += ["--steps", "2"]
+        environment.run("statm", name, *arguments)
     assert (tmp_path / "clip-segmented/overlay.mp4").stat().st_size
 
 
@@ -99,5 +107,5 @@ def test_a_git_url(tmp_path):
 
 def test_without_a_compiler_it_installs_and_says_what_is_slower(built, tmp_path):
     environment = Environment(tmp_path, Path(sys.prefix))
-    environment.install("--no-cache-dir", built[0], CXX="/bin/false")
+    environment.install("--no-cache-dir", built.sdist, CXX="/bin/false")
     assert environment.run_example().count("slows every op, layer and model on a CPU") == 1

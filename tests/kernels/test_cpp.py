@@ -63,20 +63,21 @@ def test_convolutions_on_each_instruction_set(instruction_set, case):
 
 
 def test_the_group_norm_on_each_instruction_set(instruction_set):
-    assert_group_norm_matches_float64(21, 3, 5, True, 1)
+    assert_group_norm_matches_float64(channels=21, groups=3, side=5, with_residual=True, order=1)
 
 
 def test_the_readout_on_each_instruction_set(instruction_set):
-    assert_readout_matches_float64(2, 1100, 21, 5, torch.float32, "cpu")
+    assert_readout_matches_float64(images=2, positions=1100, width=21, outputs=5, dtype=torch.float32, device="cpu")
 
 
 def test_the_slot_attention_layer_on_each_instruction_set(instruction_set):
-    assert_fused_round_matches_float64(30, 21, 7, 70)
+    assert_fused_round_matches_float64(batch=30, dim=21, input_dim=7, qkv_dim=70)
 
 
 @pytest.mark.parametrize("sizes", [ODD_SIZES, {"dim": 70, "heads": 2, "qkv_dim": 64, "mlp_dim": 210}])
 def test_the_block_on_each_instruction_set(instruction_set, sizes):
-    block, clip = scrambled_block("cpu", **sizes, capacity=3), torch.randn(13, 4, 5, sizes["dim"])
+    block = scrambled_block("cpu", **sizes, capacity=3)
+    clip = torch.randn(13, 4, 5, sizes["dim"])
     assert_inference_matches(block, clip, 1e-5)
     assert_training_matches(block, clip, 1e-5)
 
@@ -92,7 +93,8 @@ def test_half_precision_rounds_as_torch_does(instruction_set, dtype):
 
 
 def _assert_agree_on_any_threads(call, tolerance):
-    previous, results = torch.get_num_threads(), []
+    previous = torch.get_num_threads()
+    results = []
     try:
         for threads in (1, 2, 3, 8):
             torch.set_num_threads(threads)
@@ -108,19 +110,21 @@ def _assert_agree_on_any_threads(call, tolerance):
 )
 @pytest.mark.parametrize("temporal", ["cs", "as"])
 def test_the_thread_count_changes_no_bit(batch, length, slots, temporal):
-    case = Case(batch, length, slots, 5, 48, temporal=temporal, dropout_p=0.1, ages=("age_keys",))
+    case = Case(batch, length, slots, heads=5, width=48, temporal=temporal, dropout_p=0.1, ages=("age_keys",))
     arguments = case.arguments("cpu")
     _assert_agree_on_any_threads(lambda: evaluate(arguments), 0)
 
 
 @pytest.mark.parametrize("slots", [3, 23])
 def test_threads_share_one_samples_training_step(slots):
-    block, clip = STATM(qkv_dim=256, capacity=12), torch.randn(1, 14, slots, 128, requires_grad=True)
+    block = STATM(qkv_dim=256, capacity=12)
+    clip = torch.randn(1, 14, slots, 128, requires_grad=True)
     _assert_agree_on_any_threads(lambda: gradients(run_steps(block, clip)[0], block, clip), 1e-5)
 
 
 def _train_and_roll_out(seed):
-    block, clip = copy.deepcopy(_BLOCK), torch.randn(16, 4, 11, 128, generator=torch.Generator().manual_seed(seed))
+    block = copy.deepcopy(_BLOCK)
+    clip = torch.randn(16, 4, 11, 128, generator=torch.Generator().manual_seed(seed))
     block.rollout(clip, 3).square().sum().backward()
     with torch.no_grad():
         return torch.cat([block.rollout(clip, 3).flatten(), block.mlp[0].weight.grad.flatten()])
@@ -128,7 +132,9 @@ def _train_and_roll_out(seed):
 
 def test_python_threads_share_the_block():
     with ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, pool.map(_train_and_roll_out, range(12)), map(_train_and_roll_out, range(12))))
+        results = list(pool.map(_train_and_roll_out, range(12)))
+    for seed, result in enumerate(results):
+        assert torch.equal(result, _train_and_roll_out(seed))
 
 
 @torch.no_grad()
@@ -138,12 +144,13 @@ def _roll_out(clip):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_forked_loader_workers_run_the_kernels_after_their_parent_has_started_threads():
-    previous, clips = torch.get_num_threads(), list(torch.randn(4, 16, 4, 11, 128))
+    previous = torch.get_num_threads()
+    clips = list(torch.randn(4, 16, 4, 11, 128))
     torch.set_num_threads(2)
     try:
         expected = list(map(_roll_out, clips))
         loader = DataLoader(
-            clips, None, num_workers=2, collate_fn=_roll_out, timeout=60, multiprocessing_context="fork"
+            clips, batch_size=None, num_workers=2, collate_fn=_roll_out, timeout=60, multiprocessing_context="fork"
         )
         torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
     finally:
@@ -153,9 +160,8 @@ def test_forked_loader_workers_run_the_kernels_after_their_parent_has_started_th
 def test_torchs_variable_limits_the_instruction_set(pytestconfig):
     code = "from statm_kernels import _cpu; print(_cpu.instruction_set())"
     limited = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], env=limited, cwd=pytestconfig.rootpath) == b"portable\n"
-    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env=limited, cwd=pytestconfig.rootpath)
+    assert printed == b"portable\n"
 
 
 def test_python_threads_share_the_op():

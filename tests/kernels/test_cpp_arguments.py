@@ -9,7 +9,7 @@ import torch
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics, ragged_attention, slot_attention
 from statm_kernels.ops.group_norm.op import group_norm
 from tests.support.compare import evaluate
-from tests.support.time_space_cases import Case
+from tests.support.time_space_cases import AGES, Case
 
 _cpu = pytest.importorskip("statm_kernels._cpu")
 
@@ -18,22 +18,23 @@ KERNELS = [
     for name in dir(_cpu)
     if callable(getattr(_cpu, name)) and not name.startswith("_") and "instruction" not in name
 ]
-NUMBERS = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 1000, 2**31 - 1, 2**40, 2**63 - 1]
+EXTREME_NUMBERS = [-(2**63), -(2**31), -1, 0, 1, 2, 3, 1000, 2**31 - 1, 2**40, 2**63 - 1]
 ROUNDS = 150
 
 
 def use_every_kernel():
     for temporal in ("cs", "as"):
-        evaluate(
-            Case(3, 4, 5, 2, 18, temporal=temporal, dropout_p=0.1, ages=("age_keys", "age_values")).arguments("cpu")
-        )
-    clip, shown = torch.randn(2, 4, 5, 20, requires_grad=True), torch.rand(2, 5) > 0.3
-    block, q = STATM(20, 2, 18, 30, capacity=3), clip.flatten(0, 1)
+        case = Case(batch=3, length=4, slots=5, heads=2, width=18, temporal=temporal, dropout_p=0.1, ages=AGES)
+        evaluate(case.arguments("cpu"))
+    clip = torch.randn(2, 4, 5, 20, requires_grad=True)
+    slot_mask = torch.rand(2, 5) > 0.3
+    block = STATM(dim=20, heads=2, qkv_dim=18, mlp_dim=30, capacity=3)
+    q = clip.flatten(0, 1)
     offsets = torch.tensor([0, 0, 3, 8])
     results = [
-        block.rollout(clip, 2, slot_mask=shown),
+        block.rollout(clip, 2, slot_mask=slot_mask),
         block.sequence(clip),
-        SlotAttention(20, 7)(clip[:, 0], torch.randn(2, 70, 7), True, slot_mask=shown)[1],
+        SlotAttention(20, 7)(clip[:, 0], torch.randn(2, 70, 7), True, slot_mask=slot_mask)[1],
         slot_attention(q, q, q),
         group_norm(torch.nn.GroupNorm(2, 4), clip, clip),
         ragged_attention(q, q, q, offsets, offsets.int(), dropout_p=0.1),
@@ -41,38 +42,39 @@ def use_every_kernel():
     ]
     sum(x.square().sum() for x in results).backward()
     with torch.no_grad():
-        block.rollout(clip, 2, slot_mask=shown)
+        block.rollout(clip, 2, slot_mask=slot_mask)
         STATMDynamics(20, 72, 2, 8, 1).eval().rollout(clip, 1)
 
 
 @pytest.fixture(scope="module")
 def calls():
-    """Valid calls of each kernel."""
-    found = {name: [] for name in KERNELS}
+    """Valid calls of each kernel, as (tensors, options)."""
+    recorded = {name: [] for name in KERNELS}
 
-    def noting(name, kernel):
-        def note(tensors, *options):
+    def recording(name, kernel):
+        def record(tensors, *options):
             kernel(tensors, *options)
-            found[name].append(([x if x is None else x.detach().clone() for x in tensors], options))
+            recorded[name].append(([x if x is None else x.detach().clone() for x in tensors], options))
 
-        return note
+        return record
 
     with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng():
         torch.manual_seed(0)
         for name in KERNELS:
-            patch.setattr(_cpu, name, noting(name, getattr(_cpu, name)))
+            patch.setattr(_cpu, name, recording(name, getattr(_cpu, name)))
         use_every_kernel()
-    return found
+    return recorded
 
 
 def resized(x, sizes):
-    """Cut, or repeated."""
+    """Cut or repeat `x` along its first axes, to these sizes."""
     for axis, size in enumerate(sizes):
         x = x.index_select(axis, torch.arange(size) % x.shape[axis])
     return x
 
 
 def spoiled(x, rng):
+    """Return `x` with a wrong shape, dtype, layout, device or entry, or leave it out."""
     if x is None:
         return torch.zeros([rng.randint(0, 3) for _ in range(rng.randint(0, 6))])
     if not x.numel() or not x.ndim:
@@ -89,9 +91,12 @@ def spoiled(x, rng):
         lambda: x.to("meta"),
     ]
     if x.dtype in (torch.int64, torch.int32) and not x.is_meta:
-        changes += [
-            lambda: x.index_fill(0, torch.tensor(rng.randrange(len(x))), torch.tensor(rng.choice(NUMBERS)).to(x))
-        ] * 8
+
+        def with_extreme_entry():
+            row = torch.tensor(rng.randrange(len(x)))
+            return x.index_fill(0, row, torch.tensor(rng.choice(EXTREME_NUMBERS)).to(x))
+
+        changes += [with_extreme_entry] * 8  # offsets and counts decide where a kernel reads
     return rng.choice(changes)()
 
 
@@ -100,16 +105,22 @@ def fenced(x):
     if x is None or x.is_meta or not x.is_contiguous():
         return x, lambda: True
     whole = x.new_ones(x.numel() + 128)
-    return whole[64:-64].view(x.shape).copy_(x), lambda: bool(whole[:64].eq(1).all() and whole[-64:].eq(1).all())
+
+    def fence_is_intact():
+        return bool(whole[:64].eq(1).all() and whole[-64:].eq(1).all())
+
+    return whole[64:-64].view(x.shape).copy_(x), fence_is_intact
 
 
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("name", KERNELS)
 def test_spoiled_arguments_are_refused_or_harmless(name, calls):
-    rng, ran = random.Random(name), 0
+    rng = random.Random(name)
+    accepted = 0
     for _ in range(ROUNDS):
         tensors, options = map(list, rng.choice(calls[name]))
-        kind, place = rng.choice(["tensor", "tensor", "size", "option"]), rng.randrange(len(tensors))
+        kind = rng.choice(["tensor", "tensor", "size", "option"])
+        place = rng.randrange(len(tensors))
         if kind == "tensor":
             tensors[place] = spoiled(tensors[place], rng)
         elif kind == "size":  # in all tensors alike, which passes most checks
@@ -120,12 +131,12 @@ def test_spoiled_arguments_are_refused_or_harmless(name, calls):
             ]
         else:
             place = rng.randrange(len(options))
-            options[place] = not options[place] if isinstance(options[place], bool) else rng.choice(NUMBERS)
+            options[place] = not options[place] if isinstance(options[place], bool) else rng.choice(EXTREME_NUMBERS)
         guarded, checks = zip(*map(fenced, tensors), strict=True)
-        bare = tuple(x.clone() if x is not None and x.is_contiguous() else x for x in tensors)
+        unguarded = tuple(x.clone() if x is not None and x.is_contiguous() else x for x in tensors)
         with contextlib.suppress(ValueError, TypeError, BufferError, RuntimeError):
-            for each in (guarded, bare):
+            for each in (guarded, unguarded):
                 getattr(_cpu, name)(each, *options)
-            ran += 1
+            accepted += 1
         assert all(check() for check in checks)
-    assert 0 < ran < ROUNDS
+    assert 0 < accepted < ROUNDS

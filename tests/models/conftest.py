@@ -27,7 +27,7 @@ def own_shards(movi, tmp_path):
 
 @pytest.fixture
 def _one_thread():
-    """As the commands that tests start have. Convolutions round by how their work is split."""
+    """Use one thread, as the commands that tests start do. A convolution's rounding depends on the thread count."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -36,18 +36,20 @@ def _one_thread():
 
 @pytest.fixture
 def extractor(tmp_path):
+    """The checkpoint of an untrained small slot extractor."""
     statm_models.save(statm_models.create("savi_clevrer", **SMALL_EXTRACTOR), tmp_path / "extractor.safetensors")
     return tmp_path / "extractor.safetensors"
 
 
 @pytest.fixture(scope="module")
 def detector_case():
+    """The published detector's recorded weights and outputs."""
     return load_case("stket", "detector")
 
 
 @pytest.fixture(scope="module")
 def detector_file(detector_case, tmp_path_factory):
-    """In the old format that PyTorch 1.1 wrote."""
+    """Its checkpoint, in the old format that PyTorch 1.1 wrote."""
     path = tmp_path_factory.mktemp("detector") / "faster_rcnn_ag.pth"
     weights = {name: torch.from_numpy(x) for name, x in detector_case.weights.items()}
     torch.save({"model": weights, "epoch": 3, "pooling_mode": "align"}, path, _use_new_zipfile_serialization=False)
@@ -56,4 +58,5 @@ def detector_file(detector_case, tmp_path_factory):
 
 @pytest.fixture
 def _few_proposals(monkeypatch):
+    """Keep only a few of the detector's region proposals, for speed."""
     monkeypatch.setattr("statm_models.families.stket.detector._PROPOSED", 4)

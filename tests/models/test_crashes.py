@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import resource
+import signal
 from contextlib import contextmanager
 
 import numpy as np
@@ -27,7 +28,7 @@ pytestmark = [
 
 @contextmanager
 def disk_full_beyond(size):
-    """Writes past that offset fail."""
+    """Make every write fail that goes beyond `size` bytes into its file."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -41,7 +42,7 @@ def contents(folder):
 
 
 def killed_until_done(work):
-    """At random moments, within a span that grows to 20 s."""
+    """Start `work` and kill it at a random moment, later each time, until it finishes. Return the number of kills."""
     rng = random.Random(0)
     for kills in range(32):
         process = multiprocessing.get_context("fork").Process(target=work)
@@ -49,7 +50,7 @@ def killed_until_done(work):
         process.join(rng.uniform(0.5, 1) * 0.02 * 1.25**kills)
         process.kill()
         process.join()
-        assert process.exitcode in (0, -9)
+        assert process.exitcode in (0, -signal.SIGKILL)
         if process.exitcode == 0:
             return kills
     raise AssertionError("it hangs")
@@ -59,9 +60,8 @@ def test_training_survives_kills(tmp_path):
     settings = {"steps": 24, "checkpoint_every": 1}
     train(tmp_path / "unbroken", **settings)
     assert killed_until_done(lambda: train(tmp_path / "broken", **settings))
-    torch.testing.assert_close(
-        load_state_dict(tmp_path / "broken"), load_state_dict(tmp_path / "unbroken"), rtol=0, atol=0
-    )
+    expected = load_state_dict(tmp_path / "unbroken")
+    torch.testing.assert_close(load_state_dict(tmp_path / "broken"), expected, rtol=0, atol=0)
 
 
 def extract(checkpoint, out):
@@ -70,12 +70,12 @@ def extract(checkpoint, out):
 
 
 def test_extraction_survives_kills_and_a_full_disk(extractor, tmp_path, monkeypatch):
-    whole, write = extract(extractor, tmp_path / "unbroken"), SlotStore.write
+    whole = extract(extractor, tmp_path / "unbroken")
     assert killed_until_done(lambda: extract(extractor, tmp_path / "killed"))
     assert np.array_equal(extract(extractor, tmp_path / "killed"), whole)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SlotStore, "write", disk_full_beyond(whole[0].nbytes + 1000)(write))
+        patch.setattr(SlotStore, "write", disk_full_beyond(whole[0].nbytes + 1000)(SlotStore.write))
         with pytest.raises(OSError, match="too large"):
             extract(extractor, tmp_path / "full")
     assert np.load(tmp_path / "full/train.state.npy").tolist() == [1, 0]
@@ -89,9 +89,8 @@ def test_a_full_disk_stops_training_and_spares_its_checkpoints(tmp_path):
         (tmp_path / f"{name}.safetensors").unlink()
     before = contents(tmp_path)
     with disk_full_beyond(20_000):
-        assert_refused(
-            statm(*train_command(tmp_path)), "checkpoint-0000004.safetensors: could not be written", notices=1
-        )
+        result = statm(*train_command(tmp_path))
+    assert_refused(result, "checkpoint-0000004.safetensors: could not be written", notices=1)
     assert contents(tmp_path) == before
     train(tmp_path)
     torch.testing.assert_close(load_state_dict(tmp_path), unbroken, rtol=0, atol=0)
@@ -103,7 +102,8 @@ def test_a_full_disk_leaves_no_half_written_output(extractor, tmp_path):
         assert_refused(statm("segment", extractor, DATA / "videos/h264.mp4", "--out", tmp_path / "out"), "too large")
         with pytest.raises(OSError, match="could not be written"):
             statm_models.save(statm_models.load(extractor), extractor)
-    assert (contents(tmp_path), len(list(tmp_path.iterdir()))) == (before, 1)
+    assert contents(tmp_path) == before
+    assert list(tmp_path.iterdir()) == [extractor]
 
 
 def test_a_model_beyond_the_memory_gets_one_line(tmp_path):

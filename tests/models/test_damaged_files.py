@@ -35,26 +35,9 @@ from statm_models.storage.slot_store import Header, SlotStore  # noqa: E402
 from statm_models.training.run_folder import RunFolder  # noqa: E402
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
-JUNK = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    10**5,
-    2**31,
-    10**12,
-    10**400,
-    0.5,
-    float("nan"),
-    float("inf"),
-    "",
-    "x",
-    [],
-    [[]],
-    {},
-    [0] * 99,
-]
+JUNK_NUMBERS = [-1, 0, 1, 10**5, 2**31, 10**12, 10**400, 0.5, float("nan"), float("inf")]
+JUNK = [None, True, *JUNK_NUMBERS, "", "x", [], [[]], {}, [0] * 99]
+MEMORY_LIMIT_KB = 512 * 1024
 SMALL_MODELS = {
     "statm_savi_small": SMALL_SAVI,
     "statm_steve": SMALL_STEVE,
@@ -66,16 +49,19 @@ SMALL_MODELS = {
 
 
 def damaged_bytes(data, rng):
+    """Overwrite, insert or cut bytes at a few places."""
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 8])):
         near = min(len(data), 10 ** rng.randint(1, 8))  # headers lie at either end
         at = rng.choice([rng.randint(0, near), len(data) - rng.randint(0, near)])
         new = rng.choice([rng.randbytes(1), rng.randbytes(4), b"\xff" * 4, b"\x7f", b"\0", b"9", b"[" * 5000])
-        data[at : rng.choice([at + len(new)] * 6 + [at, at + 50, len(data)])] = new
+        end = rng.choice([at + len(new)] * 6 + [at, at + 50, len(data)])  # mostly, the length stays
+        data[at:end] = new
     return bytes(data)
 
 
 def damaged_tree(tree, rng):
+    """Delete one entry of nested dicts and lists, or replace it with junk."""
     if not isinstance(tree, dict | list) or not tree or rng.random() < 0.05:
         return rng.choice(JUNK)
     tree = tree.copy()
@@ -88,12 +74,15 @@ def damaged_tree(tree, rng):
 
 
 def damaged_json(data, rng):
-    return damaged_bytes(data, rng) if rng.random() < 0.2 else json.dumps(damaged_tree(json.loads(data), rng)).encode()
+    if rng.random() < 0.2:
+        return damaged_bytes(data, rng)
+    return json.dumps(damaged_tree(json.loads(data), rng)).encode()
 
 
 def damaged_arrays(arrays, rng):
-    """In one array's shape, type or values."""
-    arrays, name = dict(arrays), rng.choice(list(arrays))
+    """Drop one array, or change its shape, dtype or values."""
+    arrays = dict(arrays)
+    name = rng.choice(list(arrays))
     x = np.asarray(arrays.pop(name))
     changes = [
         x[None],
@@ -111,16 +100,25 @@ def damaged_arrays(arrays, rng):
 
 
 class Target(NamedTuple):
+    """An intact file, and how to read and to damage it."""
+
     file: Path
     read: Callable
-    damage: Callable = damaged_bytes
+    damage: Callable = damaged_bytes  # from the file's bytes and a random generator to new bytes
 
 
 TARGETS = {}
 
 
 def target(*variants):
-    return lambda make: TARGETS.update({f"{make.__name__} {each}".strip(): (make, each) for each in variants or [""]})
+    """Register a function that makes a `Target` from (variant, folder, movi), once for each variant."""
+
+    def register(make):
+        for variant in variants or [""]:
+            TARGETS[f"{make.__name__} {variant}".strip()] = (make, variant)
+        return make
+
+    return register
 
 
 @target("framing", "record", "info")
@@ -142,9 +140,12 @@ def shard(part, folder, movi):
 
 @target("bytes", *SMALL_MODELS)
 def checkpoint(preset, folder, movi):
-    file, name = folder / "model.safetensors", "aloe" if preset == "bytes" else preset
-    statm_models.save(model := statm_models.create(name, **SMALL_MODELS[name]), file)
-    whole, config = shutil.copy(file, folder / "whole"), json.loads(json.dumps(asdict(model.config)))
+    file = folder / "model.safetensors"
+    name = "aloe" if preset == "bytes" else preset
+    model = statm_models.create(name, **SMALL_MODELS[name])
+    statm_models.save(model, file)
+    whole = shutil.copy(file, folder / "whole")
+    config = json.loads(json.dumps(asdict(model.config)))
 
     def in_config(_, rng):
         field = rng.choice(list(config))
@@ -165,25 +166,27 @@ def flax(part, folder, movi):
         if isinstance(tree, dict):
             key = next((key for key in ("optimizer", "target") if key in tree), rng.choice(list(tree)))
             return tree | {key: reshaped(tree[key], rng)}
-        x = damaged_arrays({"": np.ones(msgpack.unpackb(tree.data)[0])}, rng).get("", np.ones(1)).astype("<f4")
+        shape, _, _ = msgpack.unpackb(tree.data)
+        x = damaged_arrays({"": np.ones(shape)}, rng).get("", np.ones(1)).astype("<f4")
         return msgpack.ExtType(1, msgpack.packb([x.shape, "float32", x.tobytes()]))
 
+    def in_shapes(data, rng):
+        return msgpack.packb(reshaped(msgpack.unpackb(data), rng))
+
     file = Path(shutil.copy(SMALL_FLAX, folder))
-    damage = damaged_bytes if part == "bytes" else lambda data, rng: msgpack.packb(reshaped(msgpack.unpackb(data), rng))
-    return Target(file, lambda: statm_models.load(file), damage)
+    return Target(file, lambda: statm_models.load(file), damaged_bytes if part == "bytes" else in_shapes)
 
 
 @target("bytes", "shapes")
 def released_stket(part, folder, movi):
-    file, state = folder / "model_1.tar", released_state(statm_models.create("stket", **SMALL_STKET))
+    file = folder / "model_1.tar"
+    state = released_state(statm_models.create("stket", **SMALL_STKET))
     torch.save({"state_dict": state}, file)
 
     def reshaped(_, rng):
-        arrays = {
-            name: torch.tensor(np.array(x, np.float32))
-            for name, x in damaged_arrays({k: x.numpy() for k, x in state.items()}, rng).items()
-        }
-        torch.save({"state_dict": arrays}, buffer := io.BytesIO())
+        arrays = damaged_arrays({name: x.numpy() for name, x in state.items()}, rng)
+        tensors = {name: torch.tensor(np.array(x, np.float32)) for name, x in arrays.items()}
+        torch.save({"state_dict": tensors}, buffer := io.BytesIO())
         return buffer.getvalue()
 
     return Target(file, lambda: statm_models.load(file), damaged_bytes if part == "bytes" else reshaped)
@@ -242,15 +245,20 @@ def slots(name, folder, movi):
 
 @target("annotation_00000.json", "proposal_00000.json", "train.json")
 def clevrer_file(name, folder, movi):
-    file, stored = Path(shutil.copy(next(CLEVRER.rglob(name)), folder)), write_slots(folder)
+    file = Path(shutil.copy(next(CLEVRER.rglob(name)), folder))
+    stored = write_slots(folder)
     config = statm_models.create("aloe", **SMALL_ALOE | {"slot_count": 3, "slot_dim": 8}).config
 
     def ask():
         questions = Questions(folder, stored, "train", config)
         questions.collate([questions.example(index) for index in range(len(questions))])
 
-    readers = {"a": lambda: clevrer.entrances(folder, 0), "p": lambda: clevrer.true_ids(file, 0, 128, 4), "t": ask}
-    return Target(file, readers[name[0]], damaged_json)
+    readers = {
+        "annotation_00000.json": lambda: clevrer.entrances(folder, 0),
+        "proposal_00000.json": lambda: clevrer.true_ids(file, 0, 128, 4),
+        "train.json": ask,
+    }
+    return Target(file, readers[name], damaged_json)
 
 
 @target()
@@ -261,9 +269,14 @@ def run_record(_, folder, movi):
 
 @target()
 def given_boxes(_, folder, movi):
-    file, config = folder / "boxes.json", statm_models.create("stket", **SMALL_STKET).config
+    file = folder / "boxes.json"
+    config = statm_models.create("stket", **SMALL_STKET).config
     file.write_text(json.dumps([{"frame": 0, "box": [1, 2, 30, 40], "label": name} for name in ("person", "cup")]))
     return Target(file, lambda: read_boxes(file, config), damaged_json)
+
+
+def peak_memory_kb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -271,7 +284,9 @@ def test_a_damaged_file_is_read_or_named(name, movi, tmp_path):
     make, variant = TARGETS[name]
     file, read, damage = make(variant, tmp_path, movi)
     read()
-    whole, refusals, peak = file.read_bytes(), [], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    whole = file.read_bytes()
+    refusals = []
+    peak_before = peak_memory_kb()
     for seed in range(ROUNDS):
         file.write_bytes(damage(whole, random.Random(seed)))
         try:
@@ -281,7 +296,7 @@ def test_a_damaged_file_is_read_or_named(name, movi, tmp_path):
             refusals.append(str(error))
     assert refusals
     assert [message for message in refusals if str(tmp_path) not in message or len(message) > 2000] == []
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 1 << 19  # in KB
+    assert peak_memory_kb() - peak_before < MEMORY_LIMIT_KB
 
 
 def test_a_pickles_numbering_cannot_claim_memory(tmp_path):

@@ -17,6 +17,7 @@ pytest.importorskip("lightning")
 
 @pytest.fixture
 def _line_family(pytestconfig, monkeypatch):
+    """Run the page's code, and register its family and preset."""
     page = (pytestconfig.rootpath / "docs/extending.md").read_text(encoding="utf-8")
     module = types.ModuleType("statm_models.line")
     for name in ("line", "line.task", "line.evaluate"):  # one module stands for the files
@@ -29,7 +30,8 @@ def _line_family(pytestconfig, monkeypatch):
 
 @pytest.mark.usefixtures("_line_family")
 def test_the_pages_family_trains_saves_and_is_scored(tmp_path):
-    x, data = np.linspace(-1, 1, 32), tmp_path / "points.npy"
+    x = np.linspace(-1, 1, 32)
+    data = tmp_path / "points.npy"
     np.save(data, np.stack([x, 2 * x + 1], axis=1))
     run = statm_json("train", "line", "--data", data, "--out", tmp_path / "run", "--steps", 100)
     statm_models.save(statm_models.load(run["checkpoint"]), tmp_path / "line.safetensors")

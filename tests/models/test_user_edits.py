@@ -34,16 +34,19 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*weight_norm.*is deprecated", "ignore:Full backward hook", "ignore:For backward hooks"
 )
 
-GAIN = 1.5
+FACTOR = 1.5
 WEIGHTED = (nn.Linear, nn.Conv2d, Conv, nn.LayerNorm, nn.GroupNorm, nn.Embedding)
 
 
-def given(*shape):
+def seeded_rand(*shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
-CLIP, FEATURES, VIDEO, BOXES = given(2, 3, 3, 8), given(2, 6, 4), given(1, 2, 3, 8, 8), given(1, 2, 4).sort().values
-MASKS = given(1, 2, 8, 8) > 0.5
+CLIP = seeded_rand(2, 3, 3, 8)  # slots: [B, T, N, D]
+FEATURES = seeded_rand(2, 6, 4)
+VIDEO = seeded_rand(1, 2, 3, 8, 8)
+BOXES = seeded_rand(1, 2, 4).sort().values
+MASKS = seeded_rand(1, 2, 8, 8) > 0.5
 
 
 def run_attention(layer):
@@ -63,22 +66,26 @@ def run_stateful(predictor):
 
 
 def run_corrector(layer):
-    return layer(CLIP[:, 0], FEATURES, True)
+    return layer(CLIP[:, 0], FEATURES, return_masks=True)
 
 
 def run_decoder(decoder):
     slots = CLIP[:, 0]
-    return *decoder(slots), decoder.masks(slots), decoder.squared_error(slots, given(2, 3, 4, 4))[0]
+    return *decoder(slots), decoder.masks(slots), decoder.squared_error(slots, seeded_rand(2, 3, 4, 4))[0]
+
+
+def conditioning(model):
+    """The keyword that this tracker starts its slots from, if it takes one."""
+    return {"boxes": {"boxes": BOXES}, "masks": {"masks": MASKS}}.get(model.config.first_slots, {})
 
 
 def run_savi(model):
-    hints = {"boxes": BOXES} if model.config.first_slots == "boxes" else {"masks": MASKS}
-    tracks = model.track(VIDEO, **hints if model.config.hinted else {})
+    tracks = model.track(VIDEO, **conditioning(model))
     return tracks.predicted, model.loss(tracks, {"flow": VIDEO})[0]
 
 
 def run_sampled_savi(model):
-    return *run_savi(model), model.decoder.at(CLIP, given(2, 3, 5, 2))
+    return *run_savi(model), model.decoder.at(CLIP, seeded_rand(2, 3, 5, 2))
 
 
 def run_aloe(model, slots=CLIP):
@@ -92,6 +99,8 @@ def run_stket(model):
 
 
 class Subject(NamedTuple):
+    """A layer or model to edit."""
+
     build: Callable
     run: Callable  # from the model to its outputs
 
@@ -100,8 +109,13 @@ def preset(name, **settings):
     return lambda: create(name, **settings)
 
 
-SAVI = {"size": 8, "dim": 8, "heads": 2, "qkv_dim": 8, "mlp_dim": 8, "corrector_qkv_dim": 8, "box_mlp_dim": 8}
-SAVI |= {"encoder_layers": ((4, 3, 2),), "encoder_mlp_dim": 8, "decoder_dim": 4, "decoder_strides": (2, 1)}
+SAVI = {"size": 8, "dim": 8, "heads": 2, "qkv_dim": 8, "mlp_dim": 8, "corrector_qkv_dim": 8}
+SAVI |= {"encoder_mlp_dim": 8, "decoder_dim": 4}
+# A setting is refused by a model that lacks its part, so each part has its own.
+CNN = {"encoder_layers": ((4, 3, 2),)}
+RESNET = {"backbone": "resnet", "resnet_stages": (1,)}
+FROM_BOXES = {"box_mlp_dim": 8}
+CONV_DECODER = {"decoder_strides": (2, 1)}
 TRANSFORMER = {"transformer_layers": 1, "transformer_dim": 8, "transformer_heads": 2, "transformer_mlp_dim": 8}
 PLAIN = {"size": 8, "slots": 2, "dim": 8, "cnn_dim": 4, "slot_mlp_dim": 8, "iterations": 1}
 STEVE = PLAIN | {"heads": 2, "model_dim": 8, "vocabulary": 6, "decoder_blocks": 1, "decoder_heads": 2}
@@ -115,7 +129,7 @@ STKET |= {"skel_layers": 1, "tkel_layers": 1, "sta_layers": 1}
 
 
 def run_dynamics(model):
-    return model.losses(CLIP, given(2, 1, 3, 4, 4)).values()
+    return model.losses(CLIP, seeded_rand(2, 1, 3, 4, 4)).values()
 
 
 SUBJECTS = {
@@ -127,11 +141,13 @@ SUBJECTS = {
     "slot attention": Subject(lambda: SlotAttention(8, 4, 2, mlp_dim=8, gate_biases=True), run_corrector),
     "decoder": Subject(lambda: BroadcastDecoder(8, 4, 3, 4, (2, 1, 1)), run_decoder),
     "dynamics stack": Subject(lambda: STATMDynamics(8, 8, 2, 8, 2, 2), lambda model: [model.rollout(CLIP, 2)]),
-    "savi": Subject(preset("statm_savi_small", **SAVI), run_savi),
+    "savi": Subject(preset("statm_savi_small", **SAVI, **CNN, **FROM_BOXES, **CONV_DECODER), run_savi),
     "savi++": Subject(
-        preset("statm_savi_small", **SAVI, **TRANSFORMER, backbone="resnet", resnet_stages=(1,)), run_savi
+        preset("statm_savi_small", **SAVI, **RESNET, **TRANSFORMER, **FROM_BOXES, **CONV_DECODER), run_savi
     ),
-    "pixel savi": Subject(preset("statm_savi_small", **SAVI, decoder="pixel", first_slots="masks"), run_sampled_savi),
+    "pixel savi": Subject(
+        preset("statm_savi_small", **SAVI, **CNN, decoder="pixel", first_slots="masks"), run_sampled_savi
+    ),
     "steve": Subject(preset("statm_steve", **STEVE), lambda model: model.losses(VIDEO, 1.0).values()),
     "extractor": Subject(
         preset("savi_clevrer", **PLAIN, feature_dim=8, decoder_dim=4, decoder_strides=(2, 1)),
@@ -147,7 +163,7 @@ EVERY_SUBJECT = pytest.mark.parametrize("subject", SUBJECTS)
 
 @functools.cache
 def original(subject):
-    """In eval mode, with no weight left at zero or one."""
+    """The subject's unedited model, in eval mode, with no weight left at zero or one."""
     torch.manual_seed(0)
     model = SUBJECTS[subject].build().eval()
     for parameter in model.parameters():
@@ -160,7 +176,7 @@ def fresh(subject):
 
 
 def outputs(subject, model):
-    """Each is scaled to the order of one, so that a large loss hides nothing."""
+    """The model's outputs, each scaled to the order of one, so that a large loss hides nothing."""
     torch.manual_seed(0)
     return [x.flatten() / (1 + x.detach().abs().max().log1p()) for x in SUBJECTS[subject].run(model)]
 
@@ -183,13 +199,16 @@ def agree(got, expected):
 
 
 def trainable(model, outside=None):
+    """The model's trainable parameters, except those of the sublayer `outside`."""
     inside = set() if outside is None else set(outside.parameters())
     return [x for x in model.parameters() if x.requires_grad and x not in inside]
 
 
 def sublayers(subject, kinds):
     """The names of its sublayers of these kinds. Inside a layer that is a subject itself, one will do."""
-    model, names, seen = original(subject), [], set()
+    model = original(subject)
+    names = []
+    seen = set()
     public = (STATM, SlotAttention, BroadcastDecoder, STATMDynamics)
     nested = [f"{name}." for name, layer in model.named_modules() if name and isinstance(layer, public)]
     for name, layer in model.named_modules():
@@ -204,7 +223,7 @@ def own_weights(layer):
     return [name for name in ("weight", "bias") if getattr(layer, name, None) is not None]
 
 
-# Edits that multiply a sublayer's output by GAIN. An unedited model with scaled weights says what they must give.
+# Edits that multiply a sublayer's output by FACTOR. An unedited model with scaled weights says what they must give.
 # Each changes the sublayer in place, or returns its replacement.
 
 
@@ -212,12 +231,12 @@ def own_weights(layer):
 def scale_weights(layer, names=("weight", "bias")):
     for name in names:
         if getattr(layer, name, None) is not None:
-            getattr(layer, name).mul_(GAIN)
+            getattr(layer, name).mul_(FACTOR)
 
 
-class Gain(nn.Module):
+class Scale(nn.Module):
     def forward(self, x):
-        return GAIN * x
+        return FACTOR * x
 
 
 class Adapter(nn.Module):
@@ -225,35 +244,36 @@ class Adapter(nn.Module):
 
     def __init__(self, base):
         super().__init__()
-        self.base, self.change = base, copy.deepcopy(base)
+        self.base = base
+        self.change = copy.deepcopy(base)
 
     def __getattr__(self, name):
         return super().__getattr__(name) if name in ("base", "change") else getattr(self.base, name)
 
     def forward(self, x):
-        return self.base(x) + (GAIN - 1) * self.change(x)
+        return self.base(x) + (FACTOR - 1) * self.change(x)
 
 
 def subclass(layer):
     class Scaled(type(layer)):
         def forward(self, x):
-            return GAIN * super().forward(x)
+            return FACTOR * super().forward(x)
 
     layer.__class__ = Scaled
 
 
 def patch_forward(layer):
     forward = layer.forward
-    layer.forward = lambda x: GAIN * forward(x)
+    layer.forward = lambda x: FACTOR * forward(x)
 
 
 def hook(layer):
-    layer.register_forward_hook(lambda _, __, out: GAIN * out)
+    layer.register_forward_hook(lambda _, __, out: FACTOR * out)
 
 
 def parametrization(layer):
     for name in own_weights(layer):
-        parametrize.register_parametrization(layer, name, Gain())
+        parametrize.register_parametrization(layer, name, Scale())
 
 
 def pruning(layer):
@@ -264,7 +284,7 @@ def pruning(layer):
 
 
 def removed_pruning(layer):
-    """This moves the weight behind the bias."""
+    """This registers the weight after the bias, which changes the order of the parameters."""
     scale_weights(layer)
     prune.remove(prune.identity(layer, "weight"), "weight")
 
@@ -277,31 +297,34 @@ def weight_norm(layer):
 def spectral_norm(layer):
     """In eval mode it divides by u . W v."""
     scale_weights(nn.utils.spectral_norm(layer), ["bias"])
-    layer.weight_u /= GAIN * layer.weight_u @ layer.weight_orig.reshape(len(layer.weight_u), -1) @ layer.weight_v
+    layer.weight_u /= FACTOR * layer.weight_u @ layer.weight_orig.reshape(len(layer.weight_u), -1) @ layer.weight_v
 
 
 def computed_weights(layer):
     """Plain tensors in place of the parameters, as a hypernetwork sets them."""
     for name in own_weights(layer):
-        value = GAIN * getattr(layer, name).detach()
+        value = FACTOR * getattr(layer, name).detach()
         delattr(layer, name)
         setattr(layer, name, value)
 
 
 SCALINGS = {
     "adapter": Adapter,
-    "wrapper": lambda layer: nn.Sequential(layer, Gain()),
-    **{
-        edit.__name__: edit
-        for edit in (
-            *(subclass, patch_forward, hook, parametrization, pruning, removed_pruning),
-            *(weight_norm, spectral_norm, computed_weights),
-        )
-    },
+    "wrapper": lambda layer: nn.Sequential(layer, Scale()),
+    "subclass": subclass,
+    "patch forward": patch_forward,
+    "hook": hook,
+    "parametrization": parametrization,
+    "pruning": pruning,
+    "removed pruning": removed_pruning,
+    "weight norm": weight_norm,
+    "spectral norm": spectral_norm,
+    "computed weights": computed_weights,
 }
 
 
 def edited_results(subject, name, edit):
+    """The `results` after one sublayer is edited, with the gradients of all the other sublayers."""
     model = fresh(subject)
     layer = model.get_submodule(name)
     others = trainable(model, outside=layer)
@@ -342,7 +365,7 @@ def reverse_children(module):
 
 
 def backward_hook(layer):
-    layer.register_full_backward_pre_hook(lambda _, grads: (GAIN * grads[0],))
+    layer.register_full_backward_pre_hook(lambda _, grads: (FACTOR * grads[0],))
 
 
 def insert_activation(layers):
@@ -354,6 +377,7 @@ def remove_affine(norm):
 
 
 NORMS = (nn.LayerNorm, nn.GroupNorm)
+# By title: the kinds of sublayer that an edit suits, and the edit.
 CHANGES = {
     "eps": (NORMS, set_to("eps", 0.5)),
     "no bias": ((nn.Linear, Conv, *NORMS), set_to("bias", None)),
@@ -382,7 +406,7 @@ def test_a_changed_sublayer_gives_the_result_of_calling_every_module(subject):
             if replacement := edit(model.get_submodule(name)):
                 model.set_submodule(name, replacement)
             got = results(subject, model, trainable(model))
-            for layer in model.modules():
+            for layer in model.modules():  # a hook turns every fast path off
                 layer.register_forward_pre_hook(lambda *_: None)
             with use_backend("reference"):
                 if not agree(got, results(subject, model, trainable(model))):
@@ -392,7 +416,8 @@ def test_a_changed_sublayer_gives_the_result_of_calling_every_module(subject):
 
 def modules_reached(subject, model, register):
     """The names of the modules on which a global hook runs, in a forward and a backward pass."""
-    names, reached = {layer: name for name, layer in model.named_modules()}, set()
+    names = {layer: name for name, layer in model.named_modules()}
+    reached = set()
     with register(lambda layer, *_: reached.add(names[layer])):
         loss(outputs(subject, model)).backward()
     return reached
@@ -408,10 +433,11 @@ def test_a_hook_on_any_one_module_runs(subject):
         if used and not isinstance(layer, nn.ModuleList | nn.ModuleDict):
             for grad_enabled in (False, True):
                 calls = []
-                note = layer.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
-                with note, torch.set_grad_enabled(grad_enabled):
+                handle = layer.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+                with handle, torch.set_grad_enabled(grad_enabled):
                     outputs(subject, model)
-                skipped += [] if calls else [name]
+                if not calls:
+                    skipped.append(name)
     assert not skipped
 
 
@@ -420,16 +446,18 @@ def test_a_hook_on_any_one_module_runs(subject):
 def test_a_global_hook_runs_on_every_sublayer_that_has_a_gradient(subject, kind):
     model = fresh(subject)
     loss(outputs(subject, model)).backward()
-    learning = {
+    trained = {
         name for name, layer in model.named_modules() if isinstance(layer, WEIGHTED) and layer.weight.grad is not None
     }
-    assert learning <= modules_reached(subject, model, getattr(every_module, f"register_module_{kind}"))
+    assert trained <= modules_reached(subject, model, getattr(every_module, f"register_module_{kind}"))
 
 
 @EVERY_SUBJECT
 @pytest.mark.parametrize("what", ["modules", "weights"])
 def test_shared_sublayers_equal_copies_and_sum_their_gradients(subject, what):
-    tied, copied, first = fresh(subject), fresh(subject), {}
+    tied = fresh(subject)
+    copied = fresh(subject)
+    first = {}  # of the sublayers that look alike
     names = [name for name, layer in tied.named_modules() if isinstance(layer, WEIGHTED)]
     for name in names:
         layer = tied.get_submodule(name)
@@ -438,16 +466,17 @@ def test_shared_sublayers_equal_copies_and_sum_their_gradients(subject, what):
         if what == "modules":
             tied.set_submodule(name, source)
         else:
-            layer.weight, layer.bias = source.weight, getattr(source, "bias", None)
+            layer.weight = source.weight
+            layer.bias = getattr(source, "bias", None)
     for model in (tied, copied):
         loss(outputs(subject, model)).backward()
     summed = dict.fromkeys(tied.parameters(), 0)
     for name, parameter in copied.named_parameters():
         summed[tied.get_parameter(name)] += 0 if parameter.grad is None else parameter.grad
-    learning = [x for x in summed if x.grad is not None]
-    assert agree(
-        [torch.cat([x.grad.flatten() for x in learning])], [torch.cat([summed[x].flatten() for x in learning])]
-    )
+    trained = [x for x in summed if x.grad is not None]
+    tied_grads = torch.cat([x.grad.flatten() for x in trained])
+    summed_grads = torch.cat([summed[x].flatten() for x in trained])
+    assert agree([tied_grads], [summed_grads])
     with torch.no_grad():
         assert agree(outputs(subject, tied), outputs(subject, copied))
 
@@ -479,9 +508,8 @@ def test_second_derivatives_are_the_references_or_refused(subject):
             total = loss(outputs(subject, model))
         grads = torch.autograd.grad(total, trainable(model), create_graph=True, materialize_grads=True)
         penalty = sum(grad.square().sum() for grad in grads)
-        return [
-            torch.cat([x.flatten() for x in torch.autograd.grad(penalty, trainable(model), materialize_grads=True)])
-        ]
+        second = torch.autograd.grad(penalty, trainable(model), materialize_grads=True)
+        return [torch.cat([x.flatten() for x in second])]
 
     with use_backend("reference"):
         expected = penalty_grads()
@@ -497,22 +525,25 @@ class Program(nn.Module):
 
     def __init__(self, model, call):
         super().__init__()
-        self.model, self.call = model, call
+        self.model = model
+        self.call = call
 
     def forward(self, x):
         return self.call(self.model, x)
 
 
 def two_steps(layer, clip):
-    return layer(clip[:, 1], layer(clip[:, 0])[1])[0]
+    _, memory = layer(clip[:, 0])
+    out, _ = layer(clip[:, 1], memory)
+    return out
 
 
 def masks_and_predictions(model, video):
-    hints = {"boxes": {"boxes": BOXES}, "masks": {"masks": MASKS}}.get(model.config.first_slots, {})
-    out = model(video, **hints)
+    out = model(video, **conditioning(model))
     return torch.cat([out.masks.flatten(), out.predicted.flatten()])
 
 
+# By subject: how to call it, and an example input.
 EXPORTED = {
     **dict.fromkeys(["attention", "block", "pre-norm block", "serial block", "dynamics stack"], (two_steps, CLIP)),
     "slot attention": (lambda layer, features: layer(CLIP[:, 0], features), FEATURES),
@@ -527,7 +558,8 @@ EXPORTED = {
 @pytest.mark.parametrize("grad_enabled", [False, True])
 def test_an_exported_model_gives_the_eager_result_on_new_input(subject, grad_enabled):
     call, example = EXPORTED[subject]
-    program, new = Program(fresh(subject), call), 1 - example
+    program = Program(fresh(subject), call)
+    new = 1 - example
     with torch.set_grad_enabled(grad_enabled):
         exported = torch.export.export(program, (example,)).module()
         torch.manual_seed(0)

@@ -15,16 +15,19 @@ from tests.support.compare import TOLERANCE, assert_agree, evaluate, evaluate_ex
 
 @dataclass(frozen=True)
 class Convolution:
-    form: str = "5x5"
+    """The sizes and options of one convolution."""
+
+    form: str = "5x5"  # or "3x3"; or "late" or "early", which double the image's size
     height: int = 9
     width: int = 14
     inputs: int = 16
     outputs: int = 32
     relu: bool = True
-    frozen: tuple = ()
+    frozen: tuple = ()  # the arguments that need no gradient
 
     def arguments(self):
-        kernel, images = 3 if self.form == "3x3" else 5, 1 + 300 // (self.height * self.width)
+        kernel = 3 if self.form == "3x3" else 5
+        images = 1 + 300 // (self.height * self.width)
         weight = torch.randn(self.outputs, self.inputs, kernel, kernel) / (kernel * self.inputs**0.5)
         # Far from the ReLU's kink, where rounding would flip a unit.
         bias = 9.0 * torch.randn(self.outputs).sign()
@@ -32,9 +35,9 @@ class Convolution:
         return {name: x.requires_grad_(name not in self.frozen) for name, x in tensors.items()} | {"relu": self.relu}
 
     def op(self, **arguments):
-        return (
-            conv(**arguments) if self.form in ("3x3", "5x5") else doubling_conv(**arguments, late=self.form == "late")
-        )
+        if self.form in ("3x3", "5x5"):
+            return conv(**arguments)
+        return doubling_conv(**arguments, late=self.form == "late")
 
     def assert_matches_float64(self):
         arguments = self.arguments()
@@ -55,26 +58,29 @@ convolutions = st.builds(
 
 
 def assert_readout_matches_float64(images, positions, width, outputs, dtype, device):
+    """Check the readout's outputs and gradients on the current backend against float64."""
     shapes = {"x": (images, positions, width), "shift": (width,), "weight": (outputs, width), "bias": (outputs,)}
     arguments = {name: torch.randn(shape, device=device).to(dtype).requires_grad_() for name, shape in shapes.items()}
-    assert_agree(
-        evaluate(arguments, rectified_readout), evaluate_exactly(arguments, rectified_readout), TOLERANCE[dtype]
-    )
+    got = evaluate(arguments, rectified_readout)
+    assert_agree(got, evaluate_exactly(arguments, rectified_readout), TOLERANCE[dtype])
 
 
-def assert_group_norm_matches_float64(channels, groups, side, joins, order):
+def assert_group_norm_matches_float64(channels, groups, side, with_residual, order):
+    """Check the C++ group norm, and its first or second derivatives as `order` says, against float64."""
     norm = torch.nn.GroupNorm(groups, channels)
-    norm.weight.data.normal_(), norm.bias.data.normal_()
-    x, residual, cotangent = torch.randn(3, 2, side, side, channels).movedim(4, 2)
+    norm.weight.data.normal_()
+    norm.bias.data.normal_()
+    x, residual, grad_output = torch.randn(3, 2, side, side, channels).movedim(4, 2)
+    offset = 0 if with_residual else 30  # a large mean, which a careless variance loses its digits to
     results = []
     for dtype in (torch.float32, torch.float64):
         layer = copy.deepcopy(norm).to(dtype)
-        leaves = [each.to(dtype).requires_grad_() for each in (x + 30 * (not joins), residual.clone())] + [
-            *layer.parameters()
-        ]
+        x_leaf = (x + offset).to(dtype).requires_grad_()
+        residual_leaf = residual.clone().to(dtype).requires_grad_()
+        leaves = [x_leaf, residual_leaf, *layer.parameters()]
         with use_backend("cpp" if dtype == torch.float32 else "reference"):
-            out = group_norm(layer, leaves[0], leaves[1] if joins else None, joins)
-        grads = torch.autograd.grad(out, leaves, cotangent.to(dtype), create_graph=order == 2, materialize_grads=True)
+            out = group_norm(layer, x_leaf, residual_leaf if with_residual else None, with_residual)
+        grads = torch.autograd.grad(out, leaves, grad_output.to(dtype), create_graph=order == 2, materialize_grads=True)
         if order == 2:
             grads = torch.autograd.grad(grads[0].square().sum(), leaves, materialize_grads=True)
         results.append(dict(enumerate([out, *grads])))

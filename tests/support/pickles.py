@@ -4,6 +4,8 @@ import os
 
 
 class MakesFolder:
+    """Unpickling this creates the folder at `path`."""
+
     def __init__(self, path):
         self.path = str(path)
 

@@ -12,11 +12,13 @@ from tests.support.time_space_cases import LAYOUTS, Case
 
 @dataclass(frozen=True)
 class Groups:
-    sizes: tuple = ((2, 3), (0, 0), (1, 4), (0, 2), (3, 0), (20, 37), (1, 1))  # (queries, keys)
+    """The sizes and options of one call."""
+
+    sizes: tuple = ((2, 3), (0, 0), (1, 4), (0, 2), (3, 0), (20, 37), (1, 1))  # (queries, keys) in each group
     heads: int = 2
-    width: int = 18
+    width: int = 18  # head_dim
     dtype: torch.dtype = torch.float32
-    index: torch.dtype = torch.int64
+    index: torch.dtype = torch.int64  # of the offsets
     layout: str = "dense"
     scale: float | None = None
     dropout_p: float = 0.0
@@ -24,13 +26,15 @@ class Groups:
     def arguments(self, device):
         offsets = torch.tensor([(0, 0), *self.sizes], device=device).cumsum(0).to(self.index)
         draw = Case(dtype=self.dtype, layout=self.layout).draw
-        rows = dict(zip("qkv", offsets[-1, [0, 1, 1]].tolist(), strict=True))
+        queries, keys = offsets[-1].tolist()
+        rows = {"q": queries, "k": keys, "v": keys}
         tensors = {name: draw((count, self.heads, self.width), device).requires_grad_() for name, count in rows.items()}
         options = {"scale": self.scale, "dropout_p": self.dropout_p}
         return tensors | options | {"q_offsets": offsets[:, 0], "k_offsets": offsets[:, 1]}
 
 
 def assert_ragged_attention_matches_float64(case, device):
+    """Check the case's outputs and gradients on the current backend against float64."""
     arguments = case.arguments(device)
     got = evaluate(arguments, ragged_attention)
     assert {x.dtype for x in got.values()} == {case.dtype}

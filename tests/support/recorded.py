@@ -16,10 +16,15 @@ from statm_models.commands.load_weights import published_layout
 from statm_models.families.savi.flax_layout import canonical_path
 
 DATA = Path(__file__).parent.parent / "data"
+ACTION_GENOME = DATA / "action_genome"
+CLEVRER = DATA / "clevrer"
+SMALL_FLAX = DATA / "flax/small_flax035/checkpoints-0/ckpt-2.flax"
 
 
 @dataclass
 class Case:
+    """One recorded call: its config, and its inputs, weights and outputs by name."""
+
     config: dict
     arrays: dict
 
@@ -27,6 +32,7 @@ class Case:
         return torch.tensor(self.arrays[name], device=device)
 
     def under(self, prefix):
+        """The arrays whose names start with `prefix`, named without it."""
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
 
     @property
@@ -34,14 +40,15 @@ class Case:
         return self.under("params/")
 
     def assert_matches(self, name, got, tolerance):
-        """The largest error, relative to the largest recorded value or to 1 if that is less."""
+        """Check the largest error, relative to the largest recorded value, or to 1 if that is less."""
         recorded = self.tensor(name).double()
         assert got.shape == recorded.shape, name
         error = (got.detach().cpu().double() - recorded).abs().max() / recorded.abs().max().clamp(min=1)
         assert error <= tolerance, f"{name} is off by {error:.2e}"
 
     def assert_weight_gradients_match(self, module, tolerance, prefix="grad/params/"):
-        layout, names = published_layout(module), self.under(prefix)
+        layout = published_layout(module)
+        names = self.under(prefix)
         assert names
         for name in names:
             place = layout[canonical_path(name)]
@@ -55,7 +62,7 @@ def case_names(folder):
 
 
 def load_case(folder, name, weights=True):
-    """Without `weights`, only those are loaded that are stored and not drawn."""
+    """Load a case. With `weights=False`, the weights that would be drawn from the seed are left out."""
     path = DATA / "recorded" / folder / f"{name}.json"
     manifest = json.loads(path.read_text())
     with np.load(path.with_suffix(".npz")) as stored:
@@ -68,14 +75,8 @@ def load_case(folder, name, weights=True):
     return Case(manifest["config"], arrays)
 
 
-ACTION_GENOME = DATA / "action_genome"
-
-SMALL_FLAX = DATA / "flax/small_flax035/checkpoints-0/ckpt-2.flax"
-
-CLEVRER = DATA / "clevrer"
-
-
-def assert_all_match(case, found):
-    assert found.keys() == case.under("out/").keys()
-    for name, got in found.items():
+def assert_all_match(case, outputs):
+    """Check that `outputs` has every recorded output and no other, and that each matches."""
+    assert outputs.keys() == case.under("out/").keys()
+    for name, got in outputs.items():
         case.assert_matches(f"out/{name}", got, 1e-4)

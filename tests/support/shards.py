@@ -8,5 +8,6 @@ FIRST_SHARD = "movi_a-train.tfrecord-00000-of-00002"
 
 
 def framed(payload):
+    """Return one TFRecord: the length and the payload, each followed by its checksum."""
     length = struct.pack("<Q", len(payload))
     return length + struct.pack("<I", masked_crc(length)) + payload + struct.pack("<I", masked_crc(payload))

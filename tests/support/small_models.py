@@ -15,11 +15,6 @@ SMALL_DYNAMICS = {"dim": 8, "heads": 2, "mlp_dim": 8, "layers": 1}
 SMALL_ALOE = {"embedding_dim": 2, "heads": 2, "mlp_dim": 16, "layers": 1, "answer_dim": 16, "dropout": 0}
 
 
-def save_small_savi(path, **changes):
-    statm_models.save(statm_models.create("statm_savi_tiny", **SMALL_SAVI | changes), path)
-    return path
-
-
 SMALL_SAVI = {"size": 16, "dim": 16, "qkv_dim": 16, "mlp_dim": 8, "decoder_dim": 4, "encoder_layers": ((8, 3, 2),)}
 
 SMALL_STEVE = {"size": 32, "slots": 5, "dim": 24, "slot_mlp_dim": 20, "cnn_dim": 8, "model_dim": 16}
@@ -36,3 +31,9 @@ SMALL_STKET = {
     "ffn_dim": 24,
     "dropout": 0.0,
 }
+
+
+def save_small_savi(path, **changes):
+    """Write a checkpoint of an untrained small SAVi, and return its path."""
+    statm_models.save(statm_models.create("statm_savi_tiny", **SMALL_SAVI | changes), path)
+    return path

@@ -7,19 +7,26 @@ from hypothesis import strategies as st
 
 from tests.support.compare import TOLERANCE, assert_agree, evaluate, evaluate_exactly
 
-TIME, SPACE = ("q_time", "keys", "values"), ("q", "k", "v")
+# The op's tensor arguments, by the branch that reads them.
+TIME = ("q_time", "keys", "values")
+SPACE = ("q", "k", "v")
+AGES = ("age_keys", "age_values")
+# Ways to lay a tensor out in memory, which `Case.draw` makes.
+LAYOUTS = ("dense", "packed", "odd offset", "heads first", "expanded", "strided columns")
 
 
 @dataclass(frozen=True)
 class Case:
+    """The sizes and options of one call."""
+
     batch: int = 2
-    length: int = 5
+    length: int = 5  # frames in the ring memory
     slots: int = 7
     heads: int = 2
-    width: int = 32
+    width: int = 32  # head_dim
     dtype: torch.dtype = torch.float32
     branches: tuple = TIME + SPACE
-    counts: tuple | None = None
+    counts: tuple | None = None  # frames written so far, for each sample
     ages: tuple = ()
     masked: bool = False
     layout: str = "dense"
@@ -30,11 +37,12 @@ class Case:
 
     def arguments(self, device):
         """Keywords for the op. Positions of the ring that were never written hold NaN."""
-        frame = (self.batch, self.slots, self.heads, self.width)
+        head = (self.heads, self.width)
+        frame = (self.batch, self.slots, *head)
         shapes = dict.fromkeys(self.branches, frame)
         if "keys" in shapes:
-            shapes |= dict.fromkeys(("keys", "values"), (self.batch, self.length, *frame[1:]))
-            shapes |= dict.fromkeys(self.ages, (self.length, *frame[2:]))
+            shapes |= dict.fromkeys(("keys", "values"), (self.batch, self.length, self.slots, *head))
+            shapes |= dict.fromkeys(self.ages, (self.length, *head))
         arguments = dict.fromkeys(TIME + SPACE) | {name: self.draw(shape, device) for name, shape in shapes.items()}
         if self.counts is not None and "keys" in shapes:
             arguments["count"] = torch.tensor(self.counts, dtype=torch.int64, device=device)
@@ -49,6 +57,8 @@ class Case:
         return arguments | {name: getattr(self, name) for name in options}
 
     def draw(self, shape, device):
+        """Return a random tensor in this case's dtype and memory layout."""
+
         def randn(*sizes):
             return torch.randn(sizes, device=device).to(self.dtype)
 
@@ -67,22 +77,19 @@ class Case:
                 return randn(*shape[:-1], 2 * shape[-1])[..., ::2]
 
 
-LAYOUTS = ("dense", "packed", "odd offset", "heads first", "expanded", "strided columns")
-
-
 def assert_matches_float64(case, device):
+    """Check the case's outputs and gradients on the current backend against float64."""
     arguments = case.arguments(device)
     got = evaluate(arguments)
     assert {x.dtype for x in got.values()} == {case.dtype}
     assert_agree(got, evaluate_exactly(arguments), TOLERANCE[case.dtype])
 
 
-AGES = ("age_keys", "age_values")
-
-
 @st.composite
 def time_space_cases(draw):
-    batch, length = draw(st.integers(1, 3)), draw(st.integers(0, 19))
+    """A Hypothesis strategy for `Case`."""
+    batch = draw(st.integers(1, 3))
+    length = draw(st.integers(0, 19))
     branches = draw(st.sampled_from([TIME + SPACE, TIME + SPACE, TIME, SPACE]))
     return Case(
         batch=batch,
@@ -99,5 +106,5 @@ def time_space_cases(draw):
         temporal=draw(st.sampled_from(["cs", "as"])),
         scale=draw(st.sampled_from([None, None, 0.1, -0.2, 0.0])),
         dropout_p=draw(st.sampled_from([0.0, 0.0, 0.3])),
-        separate=len(branches) == 6 and draw(st.booleans()),
+        separate=branches == TIME + SPACE and draw(st.booleans()),
     )
