@@ -1,6 +1,6 @@
 """Fused attention for object-centric video: ops, and the layers built on them.
 
-Shapes: B batch, T frames, L memory entries, N slots, D slot width, H heads, E head width.
+Shapes: B batch, T frames, L memory entries, N slots, D slot size, H heads, E head_dim.
 """
 
 from statm_kernels.layers.broadcast_decoder import BroadcastDecoder

@@ -1,15 +1,44 @@
-"""The memory of past frames: a ring of projected keys and values."""
+"""The memory of past frames: a ring of projected keys and values.
+
+Shapes: B batch, L positions in the ring, N slots, H heads, E head_dim.
+"""
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.checks import expect_mask, expect_positive, expect_shape
-from statm_kernels.runtime.layout_cache import autocast_dtype, is_transformed
+from statm_kernels.runtime.layout_cache import autocast_dtype
+
+if TYPE_CHECKING:
+    from statm_kernels.ops.block.tape import Tape
+
+
+class Ring(NamedTuple):
+    """The tensors of a memory. A sample's frame f is at position f % L."""
+
+    keys: Tensor  # [B, L, N, H, E]
+    values: Tensor  # [B, L, N, H, E]
+    counts: Tensor  # int64 [B], the frames written since each sample's last reset
+
+    @property
+    def length(self) -> int:
+        """L."""
+        return self.keys.shape[1]
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        """[B, N, H, E]."""
+        batch, _, slots, heads, head_dim = self.keys.shape
+        return batch, slots, heads, head_dim
+
+    def lengthened(self, length: int) -> "Ring":
+        """Copies of the keys and values, with zeros at the end. The counts are shared."""
+        return Ring(_lengthened(self.keys, length), _lengthened(self.values, length), self.counts)
 
 
 class RingMemory:
@@ -22,14 +51,16 @@ class RingMemory:
     def __init__(self, capacity: int | None = 24) -> None:
         if capacity is not None:
             expect_positive(capacity=capacity)
+        # Users' pickles hold the names of these attributes.
         self.capacity = capacity
         self.is_stream = False
-        # The layers store a ring that is not yet full without its unwritten end, which spares copying that.
-        self._tensors: tuple[Tensor, Tensor, Tensor] | None = None
-        # Where the fused block's steps note their weight gradients.
-        self.tape: Any = None
+        # None before the first frame. A ring that is not yet full may be shorter than `capacity`, which spares
+        # copying its unwritten end at every step.
+        self._tensors: Ring | None = None
+        # Collects the fused block's weight gradients over the steps of a clip.
+        self.tape: Tape | None = None
         self._written_without_grad = False
-        # For an unlimited stream: a bound on `count` that is known without reading the device.
+        # For an unlimited stream: an upper bound on `count` that is known without reading the device.
         self._most_frames = 0
 
     @classmethod
@@ -38,9 +69,8 @@ class RingMemory:
         expect_shape("keys", keys, "BLNHE", [None] * 5)
         expect_shape("values", values, "BLNHE", keys.shape)
         expect_shape("count", count, "B", keys.shape[:1])
-        return cls(None if unlimited else int(keys.shape[1]))._holding(
-            keys.contiguous(), values.contiguous(), count.long().contiguous()
-        )
+        ring = Ring(keys.contiguous(), values.contiguous(), count.long().contiguous())
+        return cls._holding(ring, capacity=None if unlimited else int(ring.length))
 
     @classmethod
     def empty(
@@ -54,182 +84,214 @@ class RingMemory:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> "RingMemory":
-        """A memory that has its shape before its first frame, so that one compiled step serves the whole clip."""
-        memory = cls(capacity)
-        keys, values = (
-            torch.zeros(batch, capacity or 0, slots, heads, width, dtype=dtype, device=device) for _ in "kv"
-        )
+        """A memory that has its shape before its first frame, so that one compiled step serves the whole clip.
+
+        `batch`, `slots`, `heads` and `width` are B, N, H and E.
+        """
+        if capacity is not None:
+            expect_positive(capacity=capacity)
+        shape = (batch, capacity or 0, slots, heads, width)
         # Later rings carry gradients; if this one differed, the second step would compile again.
-        keys, values = (ring.requires_grad_(torch.is_grad_enabled()) for ring in (keys, values))
-        return memory._holding(keys, values, torch.zeros(batch, dtype=torch.int64, device=device))
+        keys = torch.zeros(shape, dtype=dtype, device=device).requires_grad_(torch.is_grad_enabled())
+        values = torch.zeros(shape, dtype=dtype, device=device).requires_grad_(torch.is_grad_enabled())
+        counts = torch.zeros(batch, dtype=torch.int64, device=device)
+        return cls._holding(Ring(keys, values, counts), capacity)
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         """`(keys, values, count)`, for code that only follows tensors, such as a reentrant checkpoint."""
-        if self._tensors is None:
-            raise RuntimeError("this memory has no frame yet, and so no shape; append one first")
-        keys, values, count = self._tensors
-        if self.capacity is None or keys.shape[1] == self.capacity:
-            return self._tensors
-        return _lengthened(keys, self.capacity), _lengthened(values, self.capacity), count
+        keys, values, counts = self._full_ring()
+        return keys, values, counts
 
     @property
     def keys(self) -> Tensor:
         """[B, L, N, H, E], with frame f at f % L."""
-        return self.tensors()[0]
+        return self._full_ring().keys
 
     @property
     def values(self) -> Tensor:
-        return self.tensors()[1]
+        """[B, L, N, H, E], with frame f at f % L."""
+        return self._full_ring().values
 
     @property
     def count(self) -> Tensor:
         """[B], the frames written since each sample's last reset."""
-        return (self._tensors or self.tensors())[2]
+        return self.stored().counts
 
     def append(self, k: Tensor, v: Tensor, *, compact: bool = False) -> "RingMemory":
         """Add a frame's keys and values, each [B, N, H, E], over the oldest frame if the ring is full.
 
-        `compact` is for callers that read `stored()` and not `keys` and `values`.
+        `compact` leaves out the ring's unwritten end. It is for callers that read `stored()`, not `keys` and `values`.
         """
         expect_shape("k", k, "BNHE", [None] * 4)
         expect_shape("v", v, "BNHE", k.shape)
         self.check_grad_mode(k.requires_grad or v.requires_grad)
-        for name, frame in (("k", k), ("v", v)):
-            self._check_frame(name, frame, k[:, None] if self._tensors is None else self._tensors[0])
+        held = k[:, None] if self._tensors is None else self._tensors.keys
+        _check_frame("k", k, held)
+        _check_frame("v", v, held)
         # A compiled step must see the same shapes at every frame.
-        memory = self.with_room(k.shape, k.dtype, k.device, compact and not torch.compiler.is_compiling())
-        keys, values, count = memory.stored()
-        where = (torch.arange(len(count), device=count.device), count % keys.shape[1])
-        if (
-            not torch.compiler.is_compiling() and is_transformed() and not self.is_stream
-        ):  # under vmap, a batched frame cannot be written into a plain ring
-            return self.successor(
-                keys.index_put(where, k.to(keys.dtype)), values.index_put(where, v.to(keys.dtype)), count + 1
-            )
-        keys.index_put_(where, k.to(keys.dtype))
-        values.index_put_(where, v.to(keys.dtype))
-        count.add_(1)
+        compiling = torch.compiler.is_compiling()
+        memory = self.with_room(k.shape, k.dtype, k.device, compact and not compiling)
+        keys, values, counts = memory.stored()
+        where = (torch.arange(len(counts), device=counts.device), counts % keys.shape[1])
+        k = k.to(keys.dtype)
+        v = v.to(keys.dtype)
+        # Under vmap, a batched frame cannot be written into a plain ring.
+        if not compiling and not self.is_stream and compat.is_transformed():
+            return self.successor(Ring(keys.index_put(where, k), values.index_put(where, v), counts + 1))
+        keys.index_put_(where, k)
+        values.index_put_(where, v)
+        counts.add_(1)
         return memory
 
     def reset(self, mask: Tensor | None = None) -> "RingMemory":
         """Forget the samples where `mask`, bool [B], is True; all of them by default."""
-        if self._tensors is None:
+        ring = self._tensors
+        if ring is None:
             return self
-        keys, values, count = self._tensors
         if mask is None:
-            cleared = torch.zeros_like(count)
-        else:
-            mask = mask.to(count.device)
-            expect_mask("mask", mask, "B", count)
-            cleared = count.masked_fill(mask, 0)
+            return self._reset_all(ring)
+        mask = mask.to(ring.counts.device)
+        expect_mask("mask", mask, "B", ring.counts)
+        counts = ring.counts.masked_fill(mask, 0)
         if self.is_stream:
-            count.copy_(cleared)
-            if mask is None:
-                self._most_frames = 0
+            ring.counts.copy_(counts)
             return self
-        if mask is None:  # nothing of the old clip is left, so let go of its graph and of its length
-            batch, _, slots, heads, width = keys.shape
-            return self.empty(batch, slots, heads, width, self.capacity, dtype=keys.dtype, device=keys.device)
-        length = keys.shape[1]
-        if self.capacity is None and len(count) and not (torch.compiler.is_compiling() or is_transformed()):
-            length = int(cleared.max())  # every step lengthens an unlimited ring, so drop what no sample holds
-        memory = self._holding(keys[:, :length].contiguous(), values[:, :length].contiguous(), cleared)
-        memory._written_without_grad = self._written_without_grad or (
-            keys.requires_grad and not torch.is_grad_enabled()
-        )
+        length = ring.length
+        if self.capacity is None and len(counts) and not (torch.compiler.is_compiling() or compat.is_transformed()):
+            length = int(counts.max())  # every step lengthens an unlimited ring, so drop what no sample holds
+        shortened = Ring(ring.keys[:, :length].contiguous(), ring.values[:, :length].contiguous(), counts)
+        memory: RingMemory = self._holding(shortened, self.capacity)
+        memory._written_without_grad = self._copy_loses_grad(ring)
         return memory
 
     def detach(self) -> "RingMemory":
         """The same frames, cut off from autograd, as for truncated backpropagation."""
         if self._tensors is None or self.is_stream:
             return self
-        return self._holding(*(x.detach() for x in self._tensors))
+        keys, values, counts = self._tensors
+        return self._holding(Ring(keys.detach(), values.detach(), counts.detach()), self.capacity)
 
     def clone(self) -> "RingMemory":
         """An independent copy. This is how a stream is forked."""
-        memory = copy.copy(self)
+        memory: RingMemory = copy.copy(self)
         if self._tensors is not None:
-            memory._tensors = (self._tensors[0].clone(), self._tensors[1].clone(), self._tensors[2].clone())
-            memory._written_without_grad |= self._tensors[0].requires_grad and not torch.is_grad_enabled()
+            keys, values, counts = self._tensors
+            memory._tensors = Ring(keys.clone(), values.clone(), counts.clone())
+            memory._written_without_grad = self._copy_loses_grad(self._tensors)
         return memory
 
     def stream(self) -> "RingMemory":
         """A copy for inference, which `append` and `reset` change in place."""
-        memory = self.detach().clone()
+        memory: RingMemory = self.detach().clone()
         memory.is_stream = True
         if self._tensors is not None:
-            memory._tensors = memory.tensors()
-            memory._most_frames = memory._tensors[0].shape[1] if self.capacity is None else 0
+            memory._tensors = memory._full_ring()
+            memory._most_frames = self._tensors.length if self.capacity is None else 0
         return memory
 
-    def __getstate__(self) -> dict:
-        return vars(self) | {"tape": None}  # it belongs to a graph, and a step without one starts another
+    def __getstate__(self) -> dict[str, object]:
+        # A plain tuple, which `torch.load(weights_only=True)` accepts. The tape belongs to an autograd graph.
+        tensors = None if self._tensors is None else tuple(self._tensors)
+        return vars(self) | {"_tensors": tensors, "tape": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._tensors is not None:
+            self._tensors = Ring(*self._tensors)
 
     def __repr__(self) -> str:
         shape = None if self._tensors is None else list(self.keys.shape)
         return f"RingMemory(capacity={self.capacity}, shape={shape}, is_stream={self.is_stream})"
 
-    # The rest is for the layers, whose kernels write a frame themselves.
+    # For torch's pytrees.
 
-    def stored(self) -> Any:
-        """Like `tensors()`, but the ring may lack its unwritten end. Three Nones before the first frame."""
-        return self._tensors or (None, None, None)
+    def tree_flatten(self) -> tuple[list[Tensor], list[int | bool | None]]:
+        """The tensors, and a context that no step changes, so that an exported step can take its own output."""
+        tensors = list(self.tensors()) if self.has_shape else []
+        return tensors, [self.capacity, self.is_stream]
 
-    def takes(self, frame: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
-        """Whether the ring is of exactly this kind."""
+    @staticmethod
+    def tree_unflatten(leaves: Iterable[Any], context: list[Any]) -> "RingMemory":
+        """The inverse of `tree_flatten`. `leaves` need not be tensors: `tree_map` may put anything in their place."""
+        capacity, is_stream = context
+        memory = RingMemory(capacity)
+        memory.is_stream = is_stream
+        if tensors := tuple(leaves):
+            ring = Ring(*tensors)
+            memory._tensors = ring
+            if is_stream and capacity is None and isinstance(ring.keys, Tensor):
+                memory._most_frames = ring.length
+        return memory
+
+    # For the layers, whose kernels write a frame themselves.
+
+    @property
+    def has_shape(self) -> bool:
+        """False for a memory that is still waiting for its first frame."""
+        return self._tensors is not None
+
+    def stored(self) -> Ring:
+        """The tensors as they are held. Unlike `tensors()` this never copies, so the unwritten end may be missing."""
+        if self._tensors is None:
+            raise RuntimeError("this memory has no frame yet, and so no shape; append one first")
+        return self._tensors
+
+    def has_layout(self, frame_shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a kernel for frames of this shape, [B, N, H, E], may use the ring without any further check."""
         if self._tensors is None:
             return True
-        keys, values, count = self._tensors
+        keys, values, counts = self._tensors
         shape = keys.shape
-        alike = values.shape == shape and keys.dtype == values.dtype == dtype and count.dtype == torch.int64
-        fits = (
-            (shape[0], *shape[2:]) == frame
-            and count.shape == shape[:1]
-            and keys.device == values.device == count.device == device
+        return (
+            values.shape == shape
+            and (shape[0], *shape[2:]) == frame_shape
+            and counts.shape == shape[:1]
+            and keys.dtype == values.dtype == dtype
+            and counts.dtype == torch.int64
+            and keys.device == values.device == counts.device == device
+            and keys.is_contiguous()
+            and values.is_contiguous()
+            and counts.is_contiguous()
         )
-        return alike and fits and keys.is_contiguous() and values.is_contiguous() and count.is_contiguous()
 
     def next_length(self) -> int:
-        """Of the shortest ring that holds one more frame."""
-        length = 1 if self._tensors is None else self._tensors[0].shape[1] + 1
+        """The length of the shortest ring that holds one more frame."""
+        length = 1 if self._tensors is None else self._tensors.length + 1
         return length if self.capacity is None else min(length, self.capacity)
 
-    def successor(self, keys: Tensor, values: Tensor, count: Tensor, tape: Any = None) -> "RingMemory":
-        memory = self._holding(keys, values, count)
-        memory.tape, memory._written_without_grad = tape, not torch.is_grad_enabled()
+    def successor(self, ring: Ring, tape: "Tape | None" = None) -> "RingMemory":
+        """The memory after a step that has written `ring`."""
+        memory: RingMemory = self._holding(ring, self.capacity)
+        memory.tape = tape
+        memory._written_without_grad = not torch.is_grad_enabled()
         return memory
 
-    def with_room(self, frame: Sequence[int], dtype: torch.dtype, device: torch.device, compact: bool) -> "RingMemory":
-        """The memory into whose tensors the next frame is to be written: a copy, unless this is a stream."""
-        if self.is_stream and self._tensors is not None and self.capacity is not None:
+    def with_room(
+        self, frame_shape: Sequence[int], dtype: torch.dtype, device: torch.device, compact: bool
+    ) -> "RingMemory":
+        """The memory into whose tensors the next frame is to be written: a copy, unless this is a stream.
+
+        Args:
+            frame_shape, dtype, device: of that frame, [B, N, H, E].
+            compact: as for `append`.
+        """
+        ring = self._tensors
+        if self.is_stream and ring is not None and self.capacity is not None:
             return self
-        if self._tensors is None:
-            keys = values = torch.empty(frame[0], 0, *frame[1:], dtype=dtype, device=device)
-            count = torch.zeros(frame[0], dtype=torch.int64, device=device)
-        else:
-            keys, values, count = self._tensors
-        if not self.is_stream:
-            length = self.next_length() if compact or self.capacity is None else self.capacity
-            return self.successor(_lengthened(keys, length), _lengthened(values, length), count.clone())
-        if self.capacity is None and keys.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("an unlimited stream grows, so it cannot be captured; give it a capacity")
-        if self._most_frames >= keys.shape[1]:
-            # The bound misses resets, so look before growing. Keeping half free makes both rare.
-            if self._most_frames and len(count) and not torch.compiler.is_compiling():
-                self._most_frames = int(count.max())
-            length = self.capacity or max(1, 2 * self._most_frames)
-            if length > keys.shape[1]:
-                self._tensors = _lengthened(keys, length), _lengthened(values, length), count
-        if self.capacity is None:
-            self._most_frames += 1
-        return self
-
-    def _holding(self, keys: Tensor, values: Tensor, count: Tensor) -> "RingMemory":
-        memory = RingMemory(self.capacity)
-        memory._tensors = (keys, values, count)
-        return memory
+        if ring is None:
+            batch, *per_sample = frame_shape
+            nothing = torch.empty(batch, 0, *per_sample, dtype=dtype, device=device)
+            ring = Ring(nothing, nothing, torch.zeros(batch, dtype=torch.int64, device=device))
+        if self.is_stream:
+            self._grow_stream(ring)
+            return self
+        length = self.next_length() if compact or self.capacity is None else self.capacity
+        keys = _lengthened(ring.keys, length)
+        values = _lengthened(ring.values, length)
+        return self.successor(Ring(keys, values, ring.counts.clone()))
 
     def check_grad_mode(self, frame_needs_grad: bool) -> None:
+        """Raise if a step on this memory would silently lose gradients."""
         if not torch.is_grad_enabled():
             return
         if self.is_stream and frame_needs_grad:
@@ -244,56 +306,81 @@ class RingMemory:
             )
 
     @staticmethod
-    def _check_frame(name: str, frame: Tensor, ring: Tensor) -> None:
-        held = (ring.shape[0], *ring.shape[2:])
-        if frame.shape != held:
-            raise ValueError(
-                f"the memory holds frames of [B, N, H, E] = {list(held)}, but {name} is {list(frame.shape)}; "
-                "start a new memory for a new clip"
-            )
-        if frame.device != ring.device:
-            raise ValueError(f"the memory is on {ring.device}, but {name} is on {frame.device}")
-        if frame.dtype != ring.dtype and autocast_dtype(ring.device.type) is None:
-            raise TypeError(f"the memory holds {ring.dtype}, but {name} is {frame.dtype}")
+    def _holding(ring: Ring, capacity: int | None) -> "RingMemory":
+        memory = RingMemory(capacity)
+        memory._tensors = ring
+        return memory
+
+    def _full_ring(self) -> Ring:
+        """The ring with all `capacity` positions."""
+        ring = self.stored()
+        if self.capacity is None or ring.length == self.capacity:
+            return ring
+        return ring.lengthened(self.capacity)
+
+    def _reset_all(self, ring: Ring) -> "RingMemory":
+        if self.is_stream:
+            ring.counts.zero_()
+            self._most_frames = 0
+            return self
+        # Nothing of the old clip is left, so let go of its graph and of its length.
+        batch, slots, heads, head_dim = ring.frame_shape
+        return self.empty(batch, slots, heads, head_dim, self.capacity, dtype=ring.keys.dtype, device=ring.keys.device)
+
+    def _copy_loses_grad(self, ring: Ring) -> bool:
+        """Whether no gradient could reach the frames through a copy of `ring` that is made now."""
+        return self._written_without_grad or (ring.keys.requires_grad and not torch.is_grad_enabled())
+
+    def _grow_stream(self, ring: Ring) -> None:
+        """Make room for one more frame in a stream that is unlimited, or that has no ring yet."""
+        if self.capacity is None and ring.keys.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("an unlimited stream grows, so it cannot be captured; give it a capacity")
+        if self._most_frames >= ring.length:
+            # The bound misses resets, so read the counts before growing. Keeping half free makes both rare.
+            if self._most_frames and len(ring.counts) and not torch.compiler.is_compiling():
+                self._most_frames = int(ring.counts.max())
+            length = self.capacity or max(1, 2 * self._most_frames)
+            if length > ring.length:
+                self._tensors = ring.lengthened(length)
+        if self.capacity is None:
+            self._most_frames += 1
 
 
-def given_or_new(memory: RingMemory | None, capacity: int | None) -> RingMemory:
-    if memory is not None and not isinstance(memory, RingMemory):
+compat.register_pytree(
+    RingMemory,
+    RingMemory.tree_flatten,
+    RingMemory.tree_unflatten,
+    name="statm_kernels.RingMemory",
+    fields=("keys", "values", "count"),
+)
+torch.serialization.add_safe_globals([RingMemory])  # it holds only tensors and numbers
+
+
+def memory_or_new(memory: RingMemory | None, capacity: int | None) -> RingMemory:
+    """The memory that a user passed to a layer; for None, a new one of that `capacity`."""
+    if memory is None:
+        return RingMemory(capacity)
+    if not isinstance(memory, RingMemory):
         raise TypeError(f"memory must be a RingMemory or None, got {type(memory).__name__}")
-    return RingMemory(capacity) if memory is None else memory
-
-
-def _lengthened(ring: Tensor, length: int) -> Tensor:
-    """A copy with zeros at the end."""
-    if length == ring.shape[1]:
-        return ring.clone()
-    return torch.cat([ring, ring.new_zeros(ring.shape[0], length - ring.shape[1], *ring.shape[2:])], 1)
-
-
-def _flatten(memory: RingMemory) -> tuple[list[Tensor], list]:
-    """The context is the same after a step as before it, so that an exported step can take its own output."""
-    return list((memory._tensors and memory.tensors()) or ()), [memory.capacity, memory.is_stream]
-
-
-def _flatten_with_names(memory: RingMemory) -> tuple[list, list]:
-    tensors, context = _flatten(memory)
-    return list(zip(map(_pytree.GetAttrKey, ("keys", "values", "count")), tensors, strict=False)), context
-
-
-def _unflatten(leaves: Iterable[Any], context: list) -> RingMemory:
-    memory, tensors = RingMemory(context[0]), tuple(leaves)
-    memory.is_stream, memory._tensors = context[1], tensors or None
-    if tensors and isinstance(tensors[0], Tensor) and memory.is_stream and memory.capacity is None:
-        memory._most_frames = tensors[0].shape[1]
     return memory
 
 
-# So that DistributedDataParallel, torch.func and torch.export see the tensors inside.
-_pytree.register_pytree_node(
-    RingMemory,
-    _flatten,
-    _unflatten,
-    serialized_type_name="statm_kernels.RingMemory",
-    flatten_with_keys_fn=_flatten_with_names,
-)
-torch.serialization.add_safe_globals([RingMemory])  # it holds only tensors and numbers
+def _check_frame(name: str, frame: Tensor, ring_keys: Tensor) -> None:
+    batch, _, *per_sample = ring_keys.shape
+    if frame.shape != (batch, *per_sample):
+        raise ValueError(
+            f"the memory holds frames of [B, N, H, E] = {[batch, *per_sample]}, but {name} is {list(frame.shape)}; "
+            "start a new memory for a new clip"
+        )
+    if frame.device != ring_keys.device:
+        raise ValueError(f"the memory is on {ring_keys.device}, but {name} is on {frame.device}")
+    if frame.dtype != ring_keys.dtype and autocast_dtype(ring_keys.device.type) is None:
+        raise TypeError(f"the memory holds {ring_keys.dtype}, but {name} is {frame.dtype}")
+
+
+def _lengthened(x: Tensor, length: int) -> Tensor:
+    """A copy of keys or values with zeros at the end, up to `length` positions."""
+    batch, held, *per_sample = x.shape
+    if length == held:
+        return x.clone()
+    return torch.cat([x, x.new_zeros(batch, length - held, *per_sample)], dim=1)

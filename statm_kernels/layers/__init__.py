@@ -1,1 +1,1 @@
-"""The layers, one to a file."""
+"""The layers: one `nn.Module` to a file, named after it, and the helpers that they share."""

@@ -1,15 +1,20 @@
-"""`BroadcastDecoder`, the spatial broadcast decoder of SAVi and Slot Attention (Watters et al., 2019)."""
+"""`BroadcastDecoder`, the spatial broadcast decoder of SAVi and Slot Attention (Watters et al., 2019).
 
-from collections.abc import Sequence
-from typing import Any
+Shapes: S slots that are decoded, D slot size, P pixels.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from statm_kernels.layers.image_layers import Conv, DoublingConv, PositionEmbedding
-from statm_kernels.layers.initializers import lecun_linear
+from statm_kernels.layers.conv import Conv
+from statm_kernels.layers.doubling_conv import DoublingConv
+from statm_kernels.layers.linear import LINEAR_TYPES, Linear, is_unmodified_linear
 from statm_kernels.layers.mixture_decoder import MixtureDecoder
+from statm_kernels.layers.position_embedding import PositionEmbedding
 from statm_kernels.layers.relu_sequential import then_relu
 from statm_kernels.ops.convolution.op import CHANNEL_STEP, in_float32_if_faster
 from statm_kernels.ops.linear.op import linear
@@ -21,23 +26,21 @@ from statm_kernels.runtime.unmodified import expect_readable, expect_writable, i
 _KERNEL = 5
 
 
-def _widened(weights: list[Tensor], more: int) -> list[Tensor]:
-    """Each layer's weight and bias with that many idle hidden channels, which let the faster convolution run."""
-    if not more:
-        return weights
-    *convs, readout, readout_bias = weights
-    for number, x in enumerate(convs):
-        convs[number] = functional.pad(x, (0, more) if x.ndim == 1 else (0, 0, 0, 0, 0, more * (number > 0), 0, more))
-    return [*convs, functional.pad(readout, (0, more)), readout_bias]
+class _Weights(NamedTuple):
+    """Those of one convolution, or of the readout."""
+
+    weight: Tensor
+    bias: Tensor
 
 
 class BroadcastDecoder(MixtureDecoder):
     """Tiles each slot over a small grid, adds a position embedding, and grows that to the frame with 5x5 convolutions.
 
     If a layer has been edited, and under `use_backend("reference")`, it runs as just described, on all slots at once.
+    `MixtureDecoder` documents the methods.
 
     Args:
-        dim: the slot width D.
+        dim: the slot size D.
         size: the side of the image.
         channels: of the image.
         hidden: the convolutions' channels.
@@ -59,53 +62,67 @@ class BroadcastDecoder(MixtureDecoder):
         expect_choice("style", style, ("flax", "torch"))
         for stride in strides:
             expect_choice("each of the strides", stride, (1, 2))
-        if size % (growth := 2 ** list(strides).count(2)):
+        growth = 2 ** list(strides).count(2)
+        if size % growth:
             raise ValueError(f"size must be a multiple of {growth}, by which the decoder grows, got {size}")
         super().__init__(dim, size, channels)
-        self.strides, self.style = tuple(strides), style
+        self.strides = tuple(strides)
+        self.style = style
         self.position = PositionEmbedding(size // growth, dim, style=style)
-        self.convs: Any = nn.ModuleList()
-        for stride in strides:
-            inputs = hidden if self.convs else dim
-            late = style == "flax"
-            self.convs.append(Conv(inputs, hidden, _KERNEL) if stride == 1 else DoublingConv(inputs, hidden, late))
-        self.readout = lecun_linear(hidden, 1 + channels)
+        self.convs = nn.ModuleList()
+        for index, stride in enumerate(strides):
+            inputs = hidden if index else dim
+            conv = Conv(inputs, hidden, _KERNEL) if stride == 1 else DoublingConv(inputs, hidden, late=style == "flax")
+            self.convs.append(conv)
+        self.readout = Linear(hidden, 1 + channels, init="lecun")
 
     @torch.no_grad()
-    def load_layers(self, position: nn.Linear, convs: Sequence[nn.Module], readout: nn.Conv2d, logit: int = -1) -> None:
-        """Copy an ordinary PyTorch decoder into one of style "torch". `logit` is the readout's mask channel."""
+    def load_layers(
+        self, position: nn.Linear, convs: Sequence[nn.Conv2d | nn.ConvTranspose2d], readout: nn.Conv2d, logit: int = -1
+    ) -> None:
+        """Copy an ordinary PyTorch decoder into one of style "torch".
+
+        Args:
+            position: from the four coordinates to the slot size.
+            convs: one for each of `strides`.
+            readout: the 1x1 convolution that gives the image's channels and the mask's logit.
+            logit: which of its channels is the logit.
+        """
         for source in (position, *convs, readout):
-            expect_readable(source, nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+            expect_readable(source, *LINEAR_TYPES, nn.Conv2d, nn.ConvTranspose2d)
         for own in (self.position.project, *self.convs, self.readout):
-            expect_writable(own, nn.Linear, Conv, DoublingConv)
-        weights = {"position.project.weight": position.weight, "position.project.bias": position.bias}
-        for number, (layer, stride) in enumerate(zip(convs, self.strides, strict=True)):
-            transposed = isinstance(layer, nn.ConvTranspose2d)
-            usual = (layer.stride, layer.padding, layer.dilation) == ((stride,) * 2, (2, 2), (1, 1))
-            if self.style != "torch" or not usual or layer.output_padding != (stride - 1,) * 2:
-                raise ValueError(f'{layer} does not pad as layer {number} of a decoder of style "torch" does')
-            conv: Any = layer
-            weight = conv.weight.transpose(0, 1).flip(2, 3) if transposed else conv.weight
-            weights |= {f"convs.{number}.weight": weight, f"convs.{number}.bias": conv.bias}
-        order = list(range(readout.out_channels))
-        order.insert(0, order.pop(logit))
-        final: Any = readout
-        weights |= {"readout.weight": final.weight.flatten(1)[order], "readout.bias": final.bias[order]}
+            expect_writable(own, *LINEAR_TYPES, Conv, DoublingConv)
+
+        weights: dict[str, Tensor | None] = {}
+        weights["position.project.weight"] = position.weight
+        weights["position.project.bias"] = position.bias
+        for index, (conv, stride) in enumerate(zip(convs, self.strides, strict=True)):
+            if self.style != "torch" or not _has_usual_padding(conv, stride):
+                raise ValueError(f'{conv} does not pad as layer {index} of a decoder of style "torch" does')
+            transposed = isinstance(conv, nn.ConvTranspose2d)
+            weights[f"convs.{index}.weight"] = conv.weight.transpose(0, 1).flip(2, 3) if transposed else conv.weight
+            weights[f"convs.{index}.bias"] = conv.bias
+        logit_first = list(range(readout.out_channels))
+        logit_first.insert(0, logit_first.pop(logit))
+        weights["readout.weight"] = readout.weight.flatten(1)[logit_first]
+        weights["readout.bias"] = None if readout.bias is None else readout.bias[logit_first]
+
         for name, parameter in self.named_parameters():
-            if weights[name] is None or weights[name].shape != parameter.shape:
+            weight = weights[name]
+            if weight is None or weight.shape != parameter.shape:
                 raise ValueError(f"the layers' {name} must have shape {list(parameter.shape)}")
         self.load_state_dict(weights)
 
     def has_unmodified_layers(self) -> bool:
-        if not (is_unmodified(self.position, PositionEmbedding) and is_unmodified(self.position.project, nn.Linear)):
+        if not (is_unmodified(self.position, PositionEmbedding) and is_unmodified_linear(self.position.project)):
             return False
-        if not is_unmodified_with_bias(self.readout, nn.Linear) or len(self.convs) != len(self.strides):
+        if not is_unmodified_linear(self.readout, bias=True) or len(self.convs) != len(self.strides):
             return False
         hidden = self.readout.in_features
         return all(
             is_unmodified_with_bias(conv, Conv if stride == 1 else DoublingConv)
-            and conv.weight.shape == (hidden, hidden if number else self.dim, _KERNEL, _KERNEL)
-            for number, (conv, stride) in enumerate(zip(self.convs, self.strides, strict=True))
+            and conv.weight.shape == (hidden, hidden if index else self.dim, _KERNEL, _KERNEL)
+            for index, (conv, stride) in enumerate(zip(self.convs, self.strides, strict=True))
         )
 
     def call_layers(self, slots: Tensor) -> Tensor:
@@ -116,52 +133,104 @@ class BroadcastDecoder(MixtureDecoder):
 
     def shared(self) -> list[Tensor]:
         with in_float32_if_faster(self.readout.weight):
-            return self._shared()
+            layers = [_Weights(layer.weight, layer.bias) for layer in (*self.convs, self.readout)]
+            positions = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]  # [1, D, side, side]
+            if not self._takes_shortcuts:
+                return [positions, *_flatten(layers)]
+            hidden = self.readout.in_features
+            if positions.is_cpu and hidden > CHANNEL_STEP:
+                layers = _pad_hidden_channels(layers, -hidden % CHANNEL_STEP)
+            first, *later = layers
+            return [*self._fold_first_conv(first, positions), *_flatten(later)]
 
     def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
-        slots = slots.to(shared[-1].dtype) if torch.is_autocast_enabled("cpu") else slots
+        *weights, readout_weight, readout_bias = shared
+        if torch.is_autocast_enabled("cpu"):
+            slots = slots.to(readout_bias.dtype)
         with in_float32_if_faster(self.readout.weight):
-            return self._decode(slots, shared, outputs)
-
-    def _shared(self) -> list[Tensor]:
-        weights = [x for layer in (*self.convs, self.readout) for x in (layer.weight, layer.bias)]
-        placed = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]
-        if not self._shortcuts:
-            return [placed, *weights]
-        if placed.is_cpu and self.readout.in_features > CHANNEL_STEP:
-            weights = _widened(weights, -self.readout.in_features % CHANNEL_STEP)
-        # The first layer is linear. So its part for the positions is the same for all slots, and its part for a slot is
-        # the sum of the slot's products with those taps that fall inside the grid.
-        first, first_bias, *rest = weights
-        taps = torch.eye(_KERNEL**2, dtype=first.dtype, device=first.device).view(-1, 1, _KERNEL, _KERNEL)
-        inside = self._layer(0, torch.ones_like(placed[:, :1]), taps, None, False)[0].flatten(1).T
-        by_position = self._layer(0, placed, first, first_bias, False).permute(0, 2, 3, 1)
-        return [by_position, inside, first.permute(2, 3, 0, 1).flatten(0, 2), *rest]
-
-    def _decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
-        *weights, readout, readout_bias = shared
-        readout, readout_bias, last = readout[:outputs], readout_bias[:outputs], len(self.strides) - 1
-        if not self._shortcuts:
-            x = slots[:, :, None, None] + weights[0]
-            for number in range(last + 1):
-                x = self._layer(number, x, weights[2 * number + 1], weights[2 * number + 2], True)
-            return functional.linear(x.flatten(2).mT, readout, readout_bias).mT
-        by_position, inside, by_tap, *rest = weights
-        hidden = by_position.shape[3]
-        sums = inside @ linear(slots, by_tap).unflatten(1, (-1, hidden))
-        x = (sums.unflatten(1, by_position.shape[1:3]) + by_position).relu_().permute(0, 3, 1, 2)
-        for number in range(1, last):
-            x = self._layer(number, x, rest[2 * number - 2], rest[2 * number - 1], True)
-        x = self._layer(last, x, rest[-2], None, False)
-        return rectified_readout(x.permute(0, 2, 3, 1).flatten(1, 2), rest[-1], readout, readout_bias)
-
-    @property
-    def _shortcuts(self) -> bool:
-        fits = self.readout.in_features <= MAX_WIDTH and self.readout.out_features <= MAX_OUTPUTS
-        return fits and len(self.strides) > 1
-
-    def _layer(self, number: int, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        return self.convs[number].convolve(x, weight, bias, relu)
+            readout = _Weights(readout_weight[:outputs], readout_bias[:outputs])
+            if self._takes_shortcuts:
+                return self._decode_with_shortcuts(slots, weights, readout)
+            return self._decode_plainly(slots, weights, readout)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, strides={self.strides}, style={self.style!r}"
+
+    @property
+    def _takes_shortcuts(self) -> bool:
+        """Whether the first convolution is folded into matmuls, and the last one's bias and ReLU into the readout."""
+        fits_kernel = self.readout.in_features <= MAX_WIDTH and self.readout.out_features <= MAX_OUTPUTS
+        return fits_kernel and len(self.strides) > 1
+
+    def _fold_first_conv(self, first: _Weights, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split the first convolution, which is linear, into a part for the positions and a part for the slot.
+
+        A slot is the same all over the grid. So at each pixel it meets the sum of the taps that fall inside the grid.
+
+        Returns:
+            from_positions: [1, height, width, hidden], the same for all slots.
+            taps_inside: [height * width, taps], 1 where that tap of that pixel falls inside the grid.
+            tap_weights: [taps * hidden, D].
+        """
+        identity = torch.eye(_KERNEL**2, dtype=first.weight.dtype, device=first.weight.device)
+        one_tap_each = identity.view(-1, 1, _KERNEL, _KERNEL)
+        ones = torch.ones_like(positions[:, :1])
+        taps_inside = self._conv(0).convolve(ones, one_tap_each, None)[0].flatten(1).T
+        from_positions = self._conv(0).convolve(positions, first.weight, first.bias).permute(0, 2, 3, 1)
+        tap_weights = first.weight.permute(2, 3, 0, 1).flatten(0, 2)
+        return from_positions, taps_inside, tap_weights
+
+    def _decode_with_shortcuts(self, slots: Tensor, weights: list[Tensor], readout: _Weights) -> Tensor:
+        from_positions, taps_inside, tap_weights, *later = weights
+        *middle, last = _in_pairs(later)
+        _, height, width, hidden = from_positions.shape
+        by_tap = linear(slots, tap_weights).unflatten(1, (-1, hidden))
+        from_slots = (taps_inside @ by_tap).unflatten(1, (height, width))
+        x = (from_slots + from_positions).relu_().permute(0, 3, 1, 2)
+        for index, layer in enumerate(middle, start=1):
+            x = self._conv(index).convolve(x, layer.weight, layer.bias, relu=True)
+        x = self._conv(-1).convolve(x, last.weight, None)
+        pixels = x.permute(0, 2, 3, 1).flatten(1, 2)  # [S, P, hidden]
+        return rectified_readout(pixels, last.bias, readout.weight, readout.bias)
+
+    def _decode_plainly(self, slots: Tensor, weights: list[Tensor], readout: _Weights) -> Tensor:
+        positions, *convs = weights
+        x = slots[:, :, None, None] + positions
+        for index, layer in enumerate(_in_pairs(convs)):
+            x = self._conv(index).convolve(x, layer.weight, layer.bias, relu=True)
+        return functional.linear(x.flatten(2).mT, readout.weight, readout.bias).mT
+
+    def _conv(self, index: int) -> Conv:
+        return cast(Conv, self.convs[index])
+
+
+def _has_usual_padding(conv: nn.Conv2d | nn.ConvTranspose2d, stride: int) -> bool:
+    return (
+        conv.stride == (stride, stride)
+        and conv.padding == (2, 2)
+        and conv.dilation == (1, 1)
+        and conv.output_padding == (stride - 1, stride - 1)
+    )
+
+
+def _pad_hidden_channels(layers: list[_Weights], extra: int) -> list[_Weights]:
+    """The convolutions and the readout with `extra` idle hidden channels, which let the faster convolution run."""
+    if not extra:
+        return layers
+    *convs, readout = layers
+    padded = []
+    for index, conv in enumerate(convs):
+        extra_inputs = extra if index else 0
+        weight = functional.pad(conv.weight, (0, 0, 0, 0, 0, extra_inputs, 0, extra))
+        padded.append(_Weights(weight, functional.pad(conv.bias, (0, extra))))
+    return [*padded, _Weights(functional.pad(readout.weight, (0, extra)), readout.bias)]
+
+
+def _flatten(layers: Iterable[_Weights]) -> list[Tensor]:
+    """Autograd follows only a flat list of tensors through `chunked_sum`."""
+    return [tensor for layer in layers for tensor in layer]
+
+
+def _in_pairs(tensors: list[Tensor]) -> list[_Weights]:
+    """The inverse of `_flatten`."""
+    return [_Weights(weight, bias) for weight, bias in zip(tensors[::2], tensors[1::2], strict=True)]

@@ -1,4 +1,4 @@
-"""Layers that start, and normalise, as the published STATM's Flax layers do."""
+"""The initial weights and the layer norm of the published STATM, which is written in Flax."""
 
 import math
 
@@ -9,15 +9,13 @@ _TRUNCATED_STD = 0.87962566103423978
 
 
 def lecun_normal_(weight: Tensor, fan_in: int) -> Tensor:
+    """Fill `weight` from a truncated normal of variance `1 / fan_in`, and return it."""
     sigma = math.sqrt(1 / fan_in) / _TRUNCATED_STD
     return nn.init.trunc_normal_(weight, std=sigma, a=-2 * sigma, b=2 * sigma)
 
 
-def lecun_linear(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
-    return lecun_linear_(nn.Linear(in_features, out_features, bias=bias))
-
-
 def lecun_linear_(layer: nn.Linear) -> nn.Linear:
+    """Give `layer` LeCun normal weights and a bias of zero, and return it."""
     lecun_normal_(layer.weight, layer.in_features)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
@@ -25,4 +23,9 @@ def lecun_linear_(layer: nn.Linear) -> nn.Linear:
 
 
 def layer_norm(dim: int) -> nn.LayerNorm:
+    """A layer norm with Flax's epsilon."""
     return nn.LayerNorm(dim, eps=1e-6)
+
+
+def lecun_linear(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
+    return lecun_linear_(nn.Linear(in_features, out_features, bias=bias))

@@ -3,13 +3,13 @@
 The ReLU is never part of the layer, where an adapter that wraps the layer would be added after it.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import overload
 
 from torch import Tensor, nn
 
+from statm_kernels.runtime.compat import submodules
 from statm_kernels.runtime.unmodified import is_unmodified
 
 
@@ -32,10 +32,10 @@ class ReLUSequential(nn.Sequential):
 
     def __init__(self, *layers: nn.Module, relu_after: Iterable[int]) -> None:
         super().__init__(*layers)
-        self.relu_after = {str(index) for index in relu_after}
+        self.relu_after = {str(index) for index in relu_after}  # the layers' names, which a slice keeps
 
     def forward(self, x: Tensor) -> Tensor:
-        for name, layer in zip(self._modules, self, strict=True):
+        for name, layer in zip(submodules(self), self, strict=True):
             x = then_relu(layer, x) if name in self.relu_after else layer(x)
         return x
 
@@ -49,8 +49,9 @@ class ReLUSequential(nn.Sequential):
         if not isinstance(index, slice):
             return super().__getitem__(index)
         part = ReLUSequential(relu_after=())
-        part._modules = OrderedDict(list(self._modules.items())[index])
-        part.relu_after = self.relu_after & set(part._modules)
+        for name, layer in list(submodules(self).items())[index]:
+            part.add_module(name, layer)
+        part.relu_after = self.relu_after & set(submodules(part))
         return part
 
     def __delitem__(self, index: int | slice) -> None:
@@ -67,6 +68,6 @@ class ReLUSequential(nn.Sequential):
     @contextmanager
     def _renumbering(self) -> Iterator[None]:
         """Keeps each ReLU with its layer."""
-        rectified = [self._modules[name] for name in self.relu_after]
+        before_relu = [submodules(self)[name] for name in self.relu_after]
         yield
-        self.relu_after = {name for name, layer in self._modules.items() if layer in rectified}
+        self.relu_after = {name for name, layer in submodules(self).items() if layer in before_relu}

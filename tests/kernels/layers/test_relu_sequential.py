@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from statm_kernels.layers.image_layers import Conv
+from statm_kernels.layers.conv import Conv
+from statm_kernels.layers.linear import Linear
 from statm_kernels.layers.relu_sequential import ReLUSequential, then_relu
-from statm_kernels.ops.linear.op import Linear
 
 
 @pytest.mark.parametrize("layer", [Linear(4, 4), Conv(4, 4, 3), nn.Conv2d(4, 4, 1)], ids=["linear", "conv", "torch"])
