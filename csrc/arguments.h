@@ -22,41 +22,63 @@ class Arguments {
   // DLPack's exchange API describes a tensor without allocating, at a tenth of the cost of a capsule.
   static void connect(const pybind11::object& tensor_type) {
     const auto* api = tensor_type.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>().get_pointer<Exchange>();
-    while (api && api->major_version != 1) api = api->earlier;
-    if (!api || !api->describe) throw pybind11::import_error("this torch does not offer version 1 of DLPack");
+    while (api && api->major_version != 1) {
+      api = api->earlier;
+    }
+    if (!api || !api->describe) {
+      throw pybind11::import_error("this torch does not offer version 1 of DLPack");
+    }
     describe_ = api->describe;
     tensor_type_ = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
   }
 
   // The floating-point tensors of a call share the dtype of the first.
+  // With `wanted` false, the tensor must be None.
   Tensor floats(const char* name, Shape shape, bool wanted = true) {
     Tensor tensor = next(name, shape);
-    if (tensor.present != wanted) fail(name, wanted ? "is missing" : "was not expected");
+    if (tensor.present != wanted) {
+      fail(name, wanted ? "is missing" : "was not expected");
+    }
     return same_floats(name, tensor);
   }
   Tensor optional_floats(const char* name, Shape shape) { return same_floats(name, next(name, shape)); }
 
-  Tensor dense(const char* name, Shape shape, bool wanted = true) { return expect_dense(name, floats(name, shape, wanted)); }
+  // As `floats`, and contiguous.
+  Tensor dense(const char* name, Shape shape, bool wanted = true) {
+    return expect_dense(name, floats(name, shape, wanted));
+  }
   Tensor optional_dense(const char* name, Shape shape) { return expect_dense(name, optional_floats(name, shape)); }
 
+  // A contiguous tensor with a dtype of its own.
   Tensor required(const char* name, Shape shape, Dtype dtype, bool wanted = true) {
     Tensor tensor = optional(name, shape, {dtype});
-    if (tensor.present != wanted) fail(name, wanted ? "is missing" : "was not expected");
+    if (tensor.present != wanted) {
+      fail(name, wanted ? "is missing" : "was not expected");
+    }
     return expect_dense(name, tensor);
   }
 
   Tensor optional(const char* name, Shape shape, std::initializer_list<Dtype> dtypes) {
     Tensor tensor = next(name, shape);
-    for (Dtype dtype : dtypes)
-      if (!tensor || tensor.dtype == dtype) return tensor;
+    for (Dtype dtype : dtypes) {
+      if (!tensor || tensor.dtype == dtype) {
+        return tensor;
+      }
+    }
     fail(name, "has the wrong dtype");
   }
 
-  Dropout dropout(std::uint32_t threshold, float gain) {
+  // Reads the seed, which is None without dropout.
+  Dropout dropout(std::uint32_t threshold, float keep_scale) {
     const Tensor seed = optional("seed", {2}, {Dtype::Int64});
-    if (!seed) return {};
+    if (!seed) {
+      return {};
+    }
     const auto* words = static_cast<const std::int64_t*>(seed.data);
-    return {true, {std::uint32_t(words[0]), std::uint32_t(words[1])}, threshold, gain};
+    return {.active = true,
+            .seed = {std::uint32_t(words[0]), std::uint32_t(words[1])},
+            .threshold = threshold,
+            .keep_scale = keep_scale};
   }
 
   [[noreturn]] static void fail(const char* name, const char* problem) {
@@ -86,57 +108,100 @@ class Arguments {
   static inline PyTypeObject* tensor_type_;
 
   Tensor next(const char* name, Shape shape) {
-    if (position_ >= tensors_.size()) fail(name, "is missing");
+    if (position_ >= tensors_.size()) {
+      fail(name, "is missing");
+    }
     PyObject* object = PyTuple_GET_ITEM(tensors_.ptr(), position_++);
-    if (object == Py_None) return {};
-    if (!PyObject_TypeCheck(object, tensor_type_)) fail(name, "is not a tensor");
+    if (object == Py_None) {
+      return {};
+    }
+    if (!PyObject_TypeCheck(object, tensor_type_)) {
+      fail(name, "is not a tensor");
+    }
     Packed packed;
-    if (describe_(object, &packed)) throw pybind11::error_already_set();
-    constexpr int kCpu = 1, kPinned = 3;
-    if (packed.device_type != kCpu && packed.device_type != kPinned) fail(name, "is not on the CPU");
-    if (packed.ndim != int(shape.size())) fail(name, "has the wrong number of axes");
+    if (describe_(object, &packed)) {
+      throw pybind11::error_already_set();
+    }
+    constexpr int kCpu = 1;
+    constexpr int kPinned = 3;
+    if (packed.device_type != kCpu && packed.device_type != kPinned) {
+      fail(name, "is not on the CPU");
+    }
+    if (packed.ndim != int(shape.size())) {
+      fail(name, "has the wrong number of axes");
+    }
 
-    Tensor tensor{true, static_cast<char*>(packed.data) + packed.byte_offset, dtype_of(name, packed), packed.ndim};
+    Tensor tensor{.present = true,
+                  .data = static_cast<char*>(packed.data) + packed.byte_offset,
+                  .dtype = dtype_of(name, packed),
+                  .ndim = packed.ndim};
     Index elements = 1;
     for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
-      const Index size = tensor.shape[axis] = packed.shape[axis], wanted = shape.begin()[axis];
-      if (wanted != kAny && size != wanted) fail(name, "has the wrong shape");
+      const Index size = tensor.shape[axis] = packed.shape[axis];
+      const Index wanted = shape.begin()[axis];
+      if (wanted != kAny && size != wanted) {
+        fail(name, "has the wrong shape");
+      }
       tensor.stride[axis] = packed.strides ? packed.strides[axis] : elements;
-      if (size <= 1) tensor.stride[axis] = elements;  // it is arbitrary, and kernels may assume the usual one
+      if (size <= 1) {
+        tensor.stride[axis] = elements;  // it is arbitrary, and kernels may assume the usual one
+      }
       elements *= size;
     }
     const int last = tensor.ndim - 1;
-    if (elements && tensor.shape[last] > 1 && tensor.stride[last] != 1) fail(name, "must have a last stride of 1");
-    if (elements && !packed.data) fail(name, "has no memory");
+    if (elements && tensor.shape[last] > 1 && tensor.stride[last] != 1) {
+      fail(name, "must have a last stride of 1");
+    }
+    if (elements && !packed.data) {
+      fail(name, "has no memory");
+    }
     return tensor;
   }
 
   static Dtype dtype_of(const char* name, const Packed& packed) {
-    constexpr int kInt = 0 << 8, kFloat = 2 << 8, kBFloat = 4 << 8, kBool = 6 << 8;
+    constexpr int kInt = 0 << 8;
+    constexpr int kFloat = 2 << 8;
+    constexpr int kBFloat = 4 << 8;
+    constexpr int kBool = 6 << 8;
     switch (packed.lanes == 1 ? packed.type_code << 8 | packed.type_bits : -1) {
-      case kFloat | 32: return Dtype::Float32;
-      case kFloat | 16: return Dtype::Float16;
-      case kBFloat | 16: return Dtype::BFloat16;
-      case kInt | 64: return Dtype::Int64;
-      case kInt | 32: return Dtype::Int32;
-      case kBool | 8: return Dtype::Bool;
-      default: fail(name, "has the wrong dtype");
+      case kFloat | 32:
+        return Dtype::Float32;
+      case kFloat | 16:
+        return Dtype::Float16;
+      case kBFloat | 16:
+        return Dtype::BFloat16;
+      case kInt | 64:
+        return Dtype::Int64;
+      case kInt | 32:
+        return Dtype::Int32;
+      case kBool | 8:
+        return Dtype::Bool;
+      default:
+        fail(name, "has the wrong dtype");
     }
   }
 
   static Tensor expect_dense(const char* name, const Tensor& tensor) {
     Index dense = 1;
-    for (int axis = 0; axis < tensor.ndim; ++axis) dense *= tensor.shape[axis];
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      dense *= tensor.shape[axis];
+    }
     for (int axis = 0; dense && axis < tensor.ndim; ++axis) {
       dense /= tensor.shape[axis];
-      if (tensor.shape[axis] > 1 && tensor.stride[axis] != dense) fail(name, "must be contiguous");
+      if (tensor.shape[axis] > 1 && tensor.stride[axis] != dense) {
+        fail(name, "must be contiguous");
+      }
     }
     return tensor;
   }
 
   Tensor same_floats(const char* name, const Tensor& tensor) {
-    if (!tensor) return tensor;
-    if (tensor.dtype > Dtype::BFloat16 || (seen_floats_ && tensor.dtype != floats_)) fail(name, "has the wrong dtype");
+    if (!tensor) {
+      return tensor;
+    }
+    if (tensor.dtype > Dtype::BFloat16 || (seen_floats_ && tensor.dtype != floats_)) {
+      fail(name, "has the wrong dtype");
+    }
     seen_floats_ = true;
     floats_ = tensor.dtype;
     return tensor;

@@ -13,94 +13,116 @@ constexpr Index kAny = Arguments::kAny;
 
 void transpose_matrix(const py::tuple& tensors, int threads) {
   Arguments in(tensors, true);
-  const Tensor from = in.dense("from", {kAny, kAny}), to = in.dense("to", {from.shape[1], from.shape[0]});
+  const Tensor from = in.dense("from", {kAny, kAny});
+  const Tensor to = in.dense("to", {from.shape[1], from.shape[0]});
   py::gil_scoped_release release;
   active_kernels().transpose_matrix(from, to, std::max(threads, 1));
 }
 
 Convolution read_convolution(Arguments& in, bool mirrored, int threads) {
-  Convolution a{};
-  a.x = in.dense("x", {kAny, kAny, kAny, kAny});
-  a.out = in.dense("out", {a.x.shape[0], kAny, kAny, kAny});
-  a.height = std::min(a.x.shape[1], a.out.shape[1]), a.width = std::min(a.x.shape[2], a.out.shape[2]);
+  Convolution args{};
+  args.x = in.dense("x", {kAny, kAny, kAny, kAny});
+  args.out = in.dense("out", {args.x.shape[0], kAny, kAny, kAny});
+  args.height = std::min(args.x.shape[1], args.out.shape[1]);
+  args.width = std::min(args.x.shape[2], args.out.shape[2]);
   const auto channels = [&](const char* name, const Tensor& image) {
     const Index* shape = image.shape;
-    if (*std::min_element(shape, shape + 4) == 0 || shape[3] % 16) Arguments::fail(name, "is empty, or its channels are no multiple of 16");
-    const Index scale = shape[1] == a.height ? 1 : 2;
-    if (shape[1] != scale * a.height || shape[2] != scale * a.width) Arguments::fail(name, "has the wrong shape");
+    if (*std::min_element(shape, shape + 4) == 0 || shape[3] % 16) {
+      Arguments::fail(name, "is empty, or its channels are no multiple of 16");
+    }
+    const Index scale = shape[1] == args.height ? 1 : 2;
+    if (shape[1] != scale * args.height || shape[2] != scale * args.width) {
+      Arguments::fail(name, "has the wrong shape");
+    }
     return scale * scale * shape[3];
   };
-  const Index inputs = channels("x", a.x), outputs = channels("out", a.out);
-  a.taps = mirrored ? in.dense("taps", {kAny, kAny, inputs, outputs}) : in.dense("taps", {inputs, kAny, kAny, outputs});
-  const Index side = a.taps.shape[1];
-  if (a.taps.shape[mirrored ? 0 : 2] != side || (side != 3 && side != 5)) Arguments::fail("taps", "must be 3x3 or 5x5");
-  a.mirrored = mirrored;
-  a.threads = std::max(threads, 1);
-  return a;
+  const Index inputs = channels("x", args.x);
+  const Index outputs = channels("out", args.out);
+  args.weight =
+      mirrored ? in.dense("weight", {kAny, kAny, inputs, outputs}) : in.dense("weight", {inputs, kAny, kAny, outputs});
+  const Index side = args.weight.shape[1];
+  if (args.weight.shape[mirrored ? 0 : 2] != side || (side != 3 && side != 5)) {
+    Arguments::fail("weight", "must be 3x3 or 5x5");
+  }
+  args.mirrored = mirrored;
+  args.threads = std::max(threads, 1);
+  return args;
 }
 
 void convolve(const py::tuple& tensors, bool relu, bool mirrored, int threads) {
   Arguments in(tensors, true);
-  Convolution a = read_convolution(in, mirrored, threads);
-  a.bias = in.optional_floats("bias", {a.taps.shape[3]}), a.relu = relu;
+  Convolution args = read_convolution(in, mirrored, threads);
+  args.bias = in.optional_floats("bias", {args.weight.shape[3]});
+  args.relu = relu;
   py::gil_scoped_release release;
-  active_kernels().convolve(a);
+  active_kernels().convolve(args);
 }
 
 void convolve_weight_grads(const py::tuple& tensors, int threads) {
   Arguments in(tensors, true);
-  Convolution a = read_convolution(in, false, threads);
-  const Arguments::Shape out = {a.out.shape[0], a.out.shape[1], a.out.shape[2], a.out.shape[3]};
-  a.bias = in.floats("d_bias", {a.taps.shape[3]});
-  a.rectified = in.optional_dense("rectified", out);
-  a.passed = in.dense("passed", out, a.rectified.present);
+  Convolution args = read_convolution(in, false, threads);
+  const Arguments::Shape out = {args.out.shape[0], args.out.shape[1], args.out.shape[2], args.out.shape[3]};
+  args.bias = in.floats("grad_bias", {args.weight.shape[3]});
+  args.relu_output = in.optional_dense("relu_output", out);
+  args.grad_pre_relu = in.dense("grad_pre_relu", out, args.relu_output.present);
   py::gil_scoped_release release;
-  active_kernels().convolve_weight_grads(a);
+  active_kernels().convolve_weight_grads(args);
 }
 
 template <bool kBackward>
 void group_norm(const py::tuple& tensors, float eps, bool relu, int threads) {
   Arguments in(tensors, true);
-  GroupNorm n{};
-  n.x = in.dense("x", {kAny, kAny, kAny});
-  const Index images = n.x.shape[0], channels = n.x.shape[2];
-  const Arguments::Shape image = {images, n.x.shape[1], channels};
-  n.gain = in.floats("gain", {channels});
-  n.statistics = in.dense("statistics", {images, kAny, 2});
-  const Index groups = n.statistics.shape[1];
-  if (channels == 0 || n.x.shape[1] == 0 || groups == 0 || channels % groups) Arguments::fail("x", "is empty, or does not divide into groups");
-  n.out = in.dense("out", image);
-  if (kBackward) {
-    n.d_x = in.dense("d_x", image);
-    n.partial = in.dense("partial", {images, 2, channels});
-  } else {
-    n.shift = in.floats("shift", {channels});
-    n.residual = in.optional_dense("residual", image);
+  GroupNorm args{};
+  args.x = in.dense("x", {kAny, kAny, kAny});
+  const Index images = args.x.shape[0];
+  const Index channels = args.x.shape[2];
+  const Arguments::Shape image = {images, args.x.shape[1], channels};
+  args.weight = in.floats("weight", {channels});
+  args.statistics = in.dense("statistics", {images, kAny, 2});
+  const Index groups = args.statistics.shape[1];
+  if (channels == 0 || args.x.shape[1] == 0 || groups == 0 || channels % groups) {
+    Arguments::fail("x", "is empty, or does not divide into groups");
   }
-  n.eps = eps, n.relu = relu, n.threads = std::max(threads, 1);
+  (kBackward ? args.grad_output : args.out) = in.dense("out", image);
+  if (kBackward) {
+    args.grad_x = in.dense("grad_x", image);
+    args.partial = in.dense("partial", {images, 2, channels});
+  } else {
+    args.bias = in.floats("bias", {channels});
+    args.residual = in.optional_dense("residual", image);
+  }
+  args.eps = eps;
+  args.relu = relu;
+  args.threads = std::max(threads, 1);
   py::gil_scoped_release release;
-  (kBackward ? active_kernels().group_norm_backward : active_kernels().group_norm_forward)(n);
+  (kBackward ? active_kernels().group_norm_backward : active_kernels().group_norm_forward)(args);
 }
 
 template <bool kBackward>
 void readout(const py::tuple& tensors, Index spans, int threads) {
   Arguments in(tensors);
-  Readout a{};
-  a.x = in.floats("x", {kAny, kAny, kAny});
-  const Index images = a.x.shape[0];
-  a.positions = a.x.shape[1], a.width = a.x.shape[2], a.dtype = a.x.dtype, a.spans = spans, a.threads = std::max(threads, 1);
-  if (spans < 1 || spans > a.positions + 1) Arguments::fail("spans", "is out of range");
-  a.shift = in.floats("shift", {a.width});
-  a.weight = in.floats("weight", {kAny, a.width});
-  a.outputs = a.weight.shape[0];
-  a.bias = in.floats("bias", {a.outputs});
-  a.out = in.dense("out", {images, a.outputs, a.positions});
+  Readout args{};
+  args.x = in.floats("x", {kAny, kAny, kAny});
+  const Index images = args.x.shape[0];
+  args.positions = args.x.shape[1];
+  args.channels = args.x.shape[2];
+  args.dtype = args.x.dtype;
+  args.spans = spans;
+  args.threads = std::max(threads, 1);
+  if (spans < 1 || spans > args.positions + 1) {
+    Arguments::fail("spans", "is out of range");
+  }
+  args.input_bias = in.floats("input_bias", {args.channels});
+  args.weight = in.floats("weight", {kAny, args.channels});
+  args.outputs = args.weight.shape[0];
+  args.bias = in.floats("bias", {args.outputs});
+  (kBackward ? args.grad_output : args.out) = in.dense("out", {images, args.outputs, args.positions});
   if (kBackward) {
-    a.d_x = in.dense("d_x", {images, a.positions, a.width});
-    a.partial = in.required("partial", {images * spans, a.outputs + 1, a.width}, Dtype::Float32);
+    args.grad_x = in.dense("grad_x", {images, args.positions, args.channels});
+    args.partial = in.required("partial", {images * spans, args.outputs + 1, args.channels}, Dtype::Float32);
   }
   py::gil_scoped_release release;
-  (kBackward ? active_kernels().readout_backward : active_kernels().readout_forward)(a);
+  (kBackward ? active_kernels().readout_backward : active_kernels().readout_forward)(args);
 }
 
 }  // namespace

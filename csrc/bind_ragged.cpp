@@ -16,34 +16,46 @@ constexpr Index kAny = Arguments::kAny;
 std::vector<Index> read_offsets(Arguments& in, const char* name, Index count, Index rows) {
   const Tensor tensor = in.optional(name, {count}, {Dtype::Int64, Dtype::Int32});
   const auto copy = [&](auto* first) { return std::vector<Index>(first, first + tensor.shape[0]); };
-  auto offsets = tensor.dtype == Dtype::Int64 ? copy(static_cast<std::int64_t*>(tensor.data)) : copy(static_cast<std::int32_t*>(tensor.data));
-  if (offsets.empty() || offsets.front() != 0 || offsets.back() != rows || !std::is_sorted(offsets.begin(), offsets.end()))
+  auto offsets = tensor.dtype == Dtype::Int64 ? copy(static_cast<std::int64_t*>(tensor.data))
+                                              : copy(static_cast<std::int32_t*>(tensor.data));
+  if (offsets.empty() || offsets.front() != 0 || offsets.back() != rows ||
+      !std::is_sorted(offsets.begin(), offsets.end())) {
     Arguments::fail(name, "must rise from 0 to the number of rows");
+  }
   return offsets;
 }
 
 template <bool kBackward>
-void ragged(const py::tuple& tensors, float scale, std::uint32_t threshold, float gain, int threads) {
+void ragged(const py::tuple& tensors, float scale, std::uint32_t threshold, float keep_scale, int threads) {
   Arguments in(tensors);
-  Ragged a{};
-  a.q = in.floats("q", {kAny, kAny, kAny});
-  a.heads = a.q.shape[1], a.width = a.q.shape[2], a.dtype = a.q.dtype, a.scale = scale, a.threads = std::max(threads, 1);
-  a.k = in.floats("k", {kAny, a.heads, a.width});
-  const Arguments::Shape queries = {a.q.shape[0], a.heads, a.width}, keys = {a.k.shape[0], a.heads, a.width};
-  a.v = in.floats("v", keys);
-  const auto q_offsets = read_offsets(in, "q_offsets", kAny, a.q.shape[0]);
-  const auto k_offsets = read_offsets(in, "k_offsets", q_offsets.size(), a.k.shape[0]);
-  a.q_offsets = q_offsets.data(), a.k_offsets = k_offsets.data(), a.groups = q_offsets.size() - 1;
-  for (Index group = 0; group < a.groups; ++group) a.most_keys = std::max(a.most_keys, k_offsets[group + 1] - k_offsets[group]);
-  a.dropout = in.dropout(threshold, gain);
-  a.out = in.dense("out", queries);
+  Ragged args{};
+  args.q = in.floats("q", {kAny, kAny, kAny});
+  args.heads = args.q.shape[1];
+  args.head_dim = args.q.shape[2];
+  args.dtype = args.q.dtype;
+  args.scale = scale;
+  args.threads = std::max(threads, 1);
+  args.k = in.floats("k", {kAny, args.heads, args.head_dim});
+  const Arguments::Shape queries = {args.q.shape[0], args.heads, args.head_dim};
+  const Arguments::Shape keys = {args.k.shape[0], args.heads, args.head_dim};
+  args.v = in.floats("v", keys);
+  const auto q_offsets = read_offsets(in, "q_offsets", kAny, args.q.shape[0]);
+  const auto k_offsets = read_offsets(in, "k_offsets", q_offsets.size(), args.k.shape[0]);
+  args.q_offsets = q_offsets.data();
+  args.k_offsets = k_offsets.data();
+  args.groups = q_offsets.size() - 1;
+  for (Index group = 0; group < args.groups; ++group) {
+    args.max_keys = std::max(args.max_keys, k_offsets[group + 1] - k_offsets[group]);
+  }
+  args.dropout = in.dropout(threshold, keep_scale);
+  (kBackward ? args.grad_output : args.out) = in.dense("out", queries);
   if (kBackward) {
-    a.d_q = in.dense("d_q", queries);
-    a.d_k = in.dense("d_k", keys);
-    a.d_v = in.dense("d_v", keys);
+    args.grad_q = in.dense("grad_q", queries);
+    args.grad_k = in.dense("grad_k", keys);
+    args.grad_v = in.dense("grad_v", keys);
   }
   py::gil_scoped_release release;
-  (kBackward ? active_kernels().ragged_backward : active_kernels().ragged_forward)(a);
+  (kBackward ? active_kernels().ragged_backward : active_kernels().ragged_forward)(args);
 }
 
 }  // namespace

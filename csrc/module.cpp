@@ -16,25 +16,31 @@ namespace {
 
 // Fastest first.
 std::vector<const Kernels*> supported() {
-  std::vector<const Kernels*> found;
+  std::vector<const Kernels*> tables;
 #ifdef STATM_X86
   __builtin_cpu_init();
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl"))
-    found.push_back(&avx512::kernels);
-  if (has_avx2) found.push_back(&avx2::kernels);
+      __builtin_cpu_supports("avx512vl")) {
+    tables.push_back(&avx512::kernels);
+  }
+  if (has_avx2) {
+    tables.push_back(&avx2::kernels);
+  }
 #endif
-  found.push_back(&portable::kernels);
-  return found;
+  tables.push_back(&portable::kernels);
+  return tables;
 }
 
 // torch's own variable holds its kernels and compiled code to an older instruction set, and so ours too.
 const Kernels* first_allowed() {
   const char* const limit = std::getenv("ATEN_CPU_CAPABILITY");
   const std::string wanted = limit ? limit : "";
-  for (const Kernels* kernels : supported())
-    if (kernels->name == (wanted == "default" ? "portable" : wanted)) return kernels;
+  for (const Kernels* kernels : supported()) {
+    if (kernels->name == (wanted == "default" ? "portable" : wanted)) {
+      return kernels;
+    }
+  }
   return supported().front();
 }
 
@@ -49,13 +55,18 @@ constexpr bool kHasOpenMP = false;
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
+  for (const Kernels* kernels : supported()) {
+    names.emplace_back(kernels->name);
+  }
   return names;
 }
 
 void use_instruction_set(const std::string& name) {
-  for (const Kernels* kernels : supported())
-    if (name == kernels->name) return active.store(kernels);
+  for (const Kernels* kernels : supported()) {
+    if (name == kernels->name) {
+      return active.store(kernels);
+    }
+  }
   Arguments::fail(name.c_str(), "is not an instruction set of this processor");
 }
 
@@ -63,8 +74,11 @@ void use_instruction_set(const std::string& name) {
 
 const Kernels& active_kernels() { return *active.load(); }
 
-void bind_time_space(py::module_&), bind_block(py::module_&), bind_slot(py::module_&), bind_ragged(py::module_&),
-    bind_image(py::module_&);
+void bind_time_space(py::module_&);
+void bind_block(py::module_&);
+void bind_slot(py::module_&);
+void bind_ragged(py::module_&);
+void bind_image(py::module_&);
 
 }  // namespace statm
 

@@ -21,17 +21,22 @@ struct Tensor {
   explicit operator bool() const { return present; }
   float* floats() const { return static_cast<float*>(data); }
 
-  // Block `index` of packed rows, seen as [B, N, H, E].
-  Tensor block(Index index, Index batch, Index slots, Index heads, Index width) const {
-    return {true, floats() + index * heads * width, dtype, 4, {batch, slots, heads, width}, {slots * stride[0], stride[0], width, 1}};
+  // Projection `index` of a [B * N, projections * H * E] matrix, seen as [B, N, H, E].
+  Tensor block(Index index, Index batch, Index slots, Index heads, Index head_dim) const {
+    return {.present = true,
+            .data = floats() + index * heads * head_dim,
+            .dtype = dtype,
+            .ndim = 4,
+            .shape = {batch, slots, heads, head_dim},
+            .stride = {slots * stride[0], stride[0], head_dim, 1}};
   }
 };
 
 struct Dropout {
   bool active = false;
   std::uint32_t seed[2] = {};
-  std::uint32_t threshold = 0;
-  float gain = 1;
+  std::uint32_t threshold = 0;  // a weight is dropped if its 24-bit hash is below this
+  float keep_scale = 1;         // 1 / (1 - p)
 };
 
 }  // namespace statm

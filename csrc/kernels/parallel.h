@@ -25,7 +25,9 @@ class Arena {
   template <class T = float>
   T* take(Index rows, Index columns = 1) {
     Index bytes;
-    if (__builtin_mul_overflow(rows, columns * Index(sizeof(T)), &bytes) || bytes > Index(1) << 48) throw std::bad_alloc();
+    if (__builtin_mul_overflow(rows, columns * Index(sizeof(T)), &bytes) || bytes > Index(1) << 48) {
+      throw std::bad_alloc();
+    }
     T* piece = block_ ? reinterpret_cast<T*>(block_ + used_) : nullptr;
     used_ += divide_up(bytes, kAlignment) * kAlignment;
     return piece;
@@ -40,16 +42,21 @@ class Arena {
 inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::uintptr_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(memory), first = (start + kPage - 1) & -kPage;
+  const auto start = reinterpret_cast<std::uintptr_t>(memory);
+  const auto first = (start + kPage - 1) & -kPage;
   // Beyond some size, finding that many free huge pages can stall for longer than they save.
-  if (bytes >= 2 * kPage && bytes <= 128 * kPage) madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+  if (bytes >= 2 * kPage && bytes <= 128 * kPage) {
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+  }
 #endif
 }
 
 // Memory for the length of a call, aligned for vectors.
 class Block {
  public:
-  explicit Block(Index bytes) : memory_(static_cast<char*>(::operator new(bytes + Arena::kAlignment))) { prefer_huge_pages(memory_, bytes); }
+  explicit Block(Index bytes) : memory_(static_cast<char*>(::operator new(bytes + Arena::kAlignment))) {
+    prefer_huge_pages(memory_, bytes);
+  }
   Block(const Block&) = delete;
   ~Block() { ::operator delete(memory_); }
   char* data() const { return memory_ + (-reinterpret_cast<std::uintptr_t>(memory_) & (Arena::kAlignment - 1)); }
@@ -68,7 +75,9 @@ inline int threads_for(double work, int threads) {
 // Calls `run(worker, task)` for each task. Each thread has a worker of its own, from `make_worker(arena)`.
 template <class MakeWorker, class Run>
 void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
-  if (tasks == 0) return;
+  if (tasks == 0) {
+    return;
+  }
   threads = int(smaller(threads, tasks));
   Arena sizing;
   make_worker(sizing);
@@ -77,7 +86,9 @@ void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
   const auto share = [&](Index thread, Index team) {
     Arena arena(memory.data() + thread * sizing.used());
     auto worker = make_worker(arena);
-    for (Index task = tasks * thread / team; task < tasks * (thread + 1) / team; ++task) run(worker, task);
+    for (Index task = tasks * thread / team; task < tasks * (thread + 1) / team; ++task) {
+      run(worker, task);
+    }
   };
 #ifdef _OPENMP
   if (threads > 1) {
@@ -90,8 +101,12 @@ void parallel_for(Index tasks, int threads, MakeWorker make_worker, Run run) {
 
 inline void prefer_huge_pages(const Tensor& output) {
   Index elements = 1;
-  for (int axis = 0; axis < output.ndim; ++axis) elements *= output.shape[axis];
-  if (elements != output.shape[0] * output.stride[0]) return;  // absent, or a view into something larger
+  for (int axis = 0; axis < output.ndim; ++axis) {
+    elements *= output.shape[axis];
+  }
+  if (elements != output.shape[0] * output.stride[0]) {
+    return;  // absent, or a view into something larger
+  }
   prefer_huge_pages(output.data, elements * (output.dtype == Dtype::Float32 ? 4 : 2));
 }
 

@@ -1,4 +1,5 @@
-// Full attention inside each group. A task is one head of one group, whose keys are gathered into scratch.
+// out = softmax(scale * q . k) @ v inside each group of rows. Queries are [queries, H, E], keys and values [keys, H,
+// E]. A task is one head of one group, whose keys are gathered into scratch.
 #pragma once
 
 #include "../kernels.h"
@@ -11,35 +12,46 @@ namespace statm::STATM_ISA {
 template <class T>
 class RaggedWorker {
  public:
-  RaggedWorker(const Ragged& a, Arena& arena, bool training) : a_(a), pitch_(padded(a.width)) {
-    numbers_ = arena.take<Index>(a.most_keys);
+  RaggedWorker(const Ragged& args, Arena& arena, bool backward_pass) : args_(args), pitch_(padded(args.head_dim)) {
+    key_numbers_ = arena.take<Index>(args.max_keys);
     row_keys_ = arena.take<std::uint32_t>(kTile);
-    for (float** each : {&transposed_, &rows_}) *each = arena.take(kTile, pitch_);
-    for (float** each : {&keys_, &values_}) *each = arena.take(a.most_keys, pitch_);
-    for (float** each : {&d_keys_, &d_values_}) *each = arena.take(training ? a.most_keys : 0, pitch_);
-    for (float** each : {&weights_, &d_weights_}) *each = arena.take(a.most_keys, kTile);
+    for (float** each : {&transposed_, &rows_}) {
+      *each = arena.take(kTile, pitch_);
+    }
+    for (float** each : {&keys_, &values_}) {
+      *each = arena.take(args.max_keys, pitch_);
+    }
+    for (float** each : {&grad_keys_, &grad_values_}) {
+      *each = arena.take(backward_pass ? args.max_keys : 0, pitch_);
+    }
+    for (float** each : {&weights_, &grad_weights_}) {
+      *each = arena.take(args.max_keys, kTile);
+    }
   }
 
   void forward(Index group, Index head) {
     for_tiles(group, head, [&](const Softmax& softmax) {
       softmax.forward();
-      weigh(a_.out, weights_, values_);
+      sum_over_keys(args_.out, weights_, values_);
     });
   }
 
   void backward(Index group, Index head) {
-    const Index first = a_.k_offsets[group], count = a_.k_offsets[group + 1] - first;
-    for (float* each : {d_keys_, d_values_}) clear(each, count * pitch_);
+    const Index first = args_.k_offsets[group];
+    const Index count = args_.k_offsets[group + 1] - first;
+    for (float* each : {grad_keys_, grad_values_}) {
+      clear(each, count * pitch_);
+    }
     for_tiles(group, head, [&](const Softmax& softmax) {
-      times_each_query(d_weights_, values_, a_.out);
-      softmax.backward(d_weights_);
-      weigh(a_.d_q, d_weights_, keys_);
-      spread(d_keys_, d_weights_, a_.q);
-      spread(d_values_, weights_, a_.out);
+      dot_each_query(grad_weights_, values_, args_.grad_output);
+      softmax.backward(grad_weights_);
+      sum_over_keys(args_.grad_q, grad_weights_, keys_);
+      sum_over_queries(grad_keys_, grad_weights_, args_.q);
+      sum_over_queries(grad_values_, weights_, args_.grad_output);
     });
     for (Index key = 0; key < count; ++key) {
-      unpack_row(row(a_.d_k, first + key), d_keys_ + key * pitch_, a_.width);
-      unpack_row(row(a_.d_v, first + key), d_values_ + key * pitch_, a_.width);
+      unpack_row(row(args_.grad_k, first + key), grad_keys_ + key * pitch_, args_.head_dim);
+      unpack_row(row(args_.grad_v, first + key), grad_values_ + key * pitch_, args_.head_dim);
     }
   }
 
@@ -50,71 +62,130 @@ class RaggedWorker {
     return static_cast<T*>(tensor.data) + index * tensor.stride[0] + head_ * tensor.stride[1];
   }
 
+  // Gathers the group's keys and values, then calls `run(softmax)` on the scores of each tile of queries.
   template <class Run>
   void for_tiles(Index group, Index head, Run run) {
-    head_ = head, count_ = a_.k_offsets[group + 1] - a_.k_offsets[group];
-    for (Index key = 0; key < count_; ++key) {
-      numbers_[key] = a_.k_offsets[group] + key;
-      pack_row(keys_ + key * pitch_, row(a_.k, numbers_[key]), a_.width);
-      pack_row(values_ + key * pitch_, row(a_.v, numbers_[key]), a_.width);
+    head_ = head;
+    key_count_ = args_.k_offsets[group + 1] - args_.k_offsets[group];
+    for (Index key = 0; key < key_count_; ++key) {
+      key_numbers_[key] = args_.k_offsets[group] + key;
+      pack_row(keys_ + key * pitch_, row(args_.k, key_numbers_[key]), args_.head_dim);
+      pack_row(values_ + key * pitch_, row(args_.v, key_numbers_[key]), args_.head_dim);
     }
-    for (query_ = a_.q_offsets[group]; query_ < a_.q_offsets[group + 1]; query_ += kTile) {
-      tile_ = smaller(kTile, a_.q_offsets[group + 1] - query_), lanes_ = padded(tile_);
-      for (Index i = 0; a_.dropout.active && i < lanes_; ++i) row_keys_[i] = dropout_row_key(a_.dropout, (query_ + i) * a_.heads + head);
-      times_each_query(weights_, keys_, a_.q);
-      run(Softmax{weights_, count_, lanes_, a_.scale, a_.dropout, row_keys_, numbers_, 0});
+    for (query_ = args_.q_offsets[group]; query_ < args_.q_offsets[group + 1]; query_ += kTile) {
+      tile_ = smaller(kTile, args_.q_offsets[group + 1] - query_);
+      lanes_ = padded(tile_);
+      for (Index i = 0; args_.dropout.active && i < lanes_; ++i) {
+        row_keys_[i] = dropout_row_key(args_.dropout, (query_ + i) * args_.heads + head);
+      }
+      dot_each_query(weights_, keys_, args_.q);
+      run(Softmax{.weights = weights_,
+                  .keys = key_count_,
+                  .queries = lanes_,
+                  .scale = args_.scale,
+                  .dropout = args_.dropout,
+                  .row_keys = row_keys_,
+                  .key_numbers = key_numbers_,
+                  .branch = 0});
     }
   }
 
   // out[key, query] = entries[key] . queries[query]
-  void times_each_query(float* out, const float* entries, const Tensor& queries) {
+  void dot_each_query(float* out, const float* entries, const Tensor& queries) {
     if (2 * tile_ > kLanes) {
-      pack_transposed(transposed_, row(queries, query_), queries.stride[0], tile_, a_.width);
-      return Product{out, lanes_, {entries, pitch_, 1}, transposed_, lanes_, count_, a_.width, lanes_}.compute();
+      pack_transposed(transposed_, row(queries, query_), queries.stride[0], tile_, args_.head_dim);
+      return SmallMatmul{.out = out,
+                         .out_pitch = lanes_,
+                         .left = {.data = entries, .row_stride = pitch_, .inner_stride = 1},
+                         .right = transposed_,
+                         .right_pitch = lanes_,
+                         .rows = key_count_,
+                         .inner = args_.head_dim,
+                         .columns = lanes_}
+          .compute();
     }
-    // Most lanes would be padding, so these products run along the rows.
-    clear(out, count_ * lanes_);
+    // Most lanes would be padding, so these dot products run along the rows.
+    clear(out, key_count_ * lanes_);
     for (Index i = 0; i < tile_; ++i) {
       const T* const query = row(queries, query_ + i);
-      for (Index key = 0; key < count_; ++key) {
+      for (Index key = 0; key < key_count_; ++key) {
         Vec sum{};
-        for_vectors(a_.width, [&](Index at, Index count) STATM_INLINED { sum = multiply_add(load(query + at, count), load(entries + key * pitch_ + at), sum); });
+        for_vectors(args_.head_dim, [&](Index at, Index count) STATM_INLINED {
+          sum = multiply_add(load(query + at, count), load(entries + key * pitch_ + at), sum);
+        });
         out[key * lanes_ + i] = sum_lanes(sum);
       }
     }
   }
 
   // out[query] = the sum over keys of factors[key, query] * entries[key]
-  void weigh(const Tensor& out, const float* factors, const float* entries) {
-    Product{rows_, pitch_, {factors, 1, lanes_}, entries, pitch_, tile_, count_, pitch_}.compute();
-    for (Index i = 0; i < tile_; ++i) unpack_row(row(out, query_ + i), rows_ + i * pitch_, a_.width);
+  void sum_over_keys(const Tensor& out, const float* factors, const float* entries) {
+    SmallMatmul{.out = rows_,
+                .out_pitch = pitch_,
+                .left = {.data = factors, .row_stride = 1, .inner_stride = lanes_},
+                .right = entries,
+                .right_pitch = pitch_,
+                .rows = tile_,
+                .inner = key_count_,
+                .columns = pitch_}
+        .compute();
+    for (Index i = 0; i < tile_; ++i) {
+      unpack_row(row(out, query_ + i), rows_ + i * pitch_, args_.head_dim);
+    }
   }
 
   // sums[key] += the sum over queries of factors[key, query] * queries[query]
-  void spread(float* sums, const float* factors, const Tensor& queries) {
-    for (Index i = 0; i < tile_; ++i) pack_row(rows_ + i * pitch_, row(queries, query_ + i), a_.width);
-    Product{sums, pitch_, {factors, lanes_, 1}, rows_, pitch_, count_, tile_, pitch_, true}.compute();
+  void sum_over_queries(float* sums, const float* factors, const Tensor& queries) {
+    for (Index i = 0; i < tile_; ++i) {
+      pack_row(rows_ + i * pitch_, row(queries, query_ + i), args_.head_dim);
+    }
+    SmallMatmul{.out = sums,
+                .out_pitch = pitch_,
+                .left = {.data = factors, .row_stride = lanes_, .inner_stride = 1},
+                .right = rows_,
+                .right_pitch = pitch_,
+                .rows = key_count_,
+                .inner = tile_,
+                .columns = pitch_,
+                .accumulate = true}
+        .compute();
   }
 
-  const Ragged& a_;
+  const Ragged& args_;
   const Index pitch_;
-  Index head_ = 0, count_ = 0, query_ = 0, tile_ = 0, lanes_ = 0;
-  Index* numbers_;
-  std::uint32_t* row_keys_;
-  float *transposed_, *rows_, *keys_, *values_, *d_keys_, *d_values_, *weights_, *d_weights_;
+  Index head_ = 0;
+  Index key_count_ = 0;
+
+  // The current tile of queries.
+  Index query_ = 0;  // its first
+  Index tile_ = 0;   // how many
+  Index lanes_ = 0;  // how many, padded
+
+  Index* key_numbers_;                                 // [keys]: each key's row in `k`
+  std::uint32_t* row_keys_;                            // [tile]: dropout's hash of each query
+  float* transposed_;                                  // [E, tile]
+  float* rows_;                                        // [tile, E]
+  float *keys_, *values_, *grad_keys_, *grad_values_;  // [keys, E]
+  float *weights_, *grad_weights_;                     // [keys, tile]
 };
 
 template <bool kBackward>
-void ragged(const Ragged& a) {
-  for (const Tensor* output : {kBackward ? &a.d_q : &a.out, &a.d_k, &a.d_v}) prefer_huge_pages(*output);
-  with_dtype(a.dtype, [&](auto element) {
+void ragged(const Ragged& args) {
+  for (const Tensor* output : {kBackward ? &args.grad_q : &args.out, &args.grad_k, &args.grad_v}) {
+    prefer_huge_pages(*output);
+  }
+  with_dtype(args.dtype, [&](auto element) {
     using Worker = RaggedWorker<decltype(element)>;
-    const int threads = threads_for(double(a.q.shape[0]) * a.heads * a.width * (a.most_keys + 4) / 4, a.threads);
-    const auto make_worker = [&](Arena& arena) { return Worker(a, arena, kBackward); };
+    const int threads =
+        threads_for(double(args.q.shape[0]) * args.heads * args.head_dim * (args.max_keys + 4) / 4, args.threads);
+    const auto make_worker = [&](Arena& arena) { return Worker(args, arena, kBackward); };
     // Head by head, so that threads get equal shares of unequal groups.
-    parallel_for(a.heads * a.groups, threads, make_worker, [&](Worker& worker, Index task) {
-      if (kBackward) worker.backward(task % a.groups, task / a.groups);
-      else worker.forward(task % a.groups, task / a.groups);
+    parallel_for(args.heads * args.groups, threads, make_worker, [&](Worker& worker, Index task) {
+      if (kBackward) {
+        worker.backward(task % args.groups, task / args.groups);
+      } else {
+        worker.forward(task % args.groups, task / args.groups);
+      }
     });
   });
 }

@@ -1,4 +1,4 @@
-// Addressing for time-space attention.
+// Addressing for time-space attention. The memory is a ring buffer: frame t is at position t % length.
 #pragma once
 
 #include "../kernels.h"
@@ -6,20 +6,29 @@
 
 namespace statm::STATM_ISA {
 
-constexpr int kTime = 0, kSpace = 1;
+constexpr int kTime = 0;
+constexpr int kSpace = 1;
 
 struct Ring {
-  Index length, filled, newest;
+  Index length;  // capacity, in frames
+  Index filled;  // how many frames hold data
+  Index newest;  // the position written last
 
   // The spatial branch, seen as a ring.
-  static Ring one_frame() { return {1, 1, 0}; }
+  static Ring one_frame() { return {.length = 1, .filled = 1, .newest = 0}; }
 
-  static Ring of(const TimeSpace& a, Index sample) {
-    Index count = a.length;
-    if (a.counts && a.counts.dtype == Dtype::Int64) count = static_cast<const std::int64_t*>(a.counts.data)[sample];
-    if (a.counts && a.counts.dtype == Dtype::Int32) count = static_cast<const std::int32_t*>(a.counts.data)[sample];
-    if (count <= 0 || a.length == 0) return {a.length, 0, 0};
-    return {a.length, smaller(count, a.length), (count - 1) % a.length};
+  static Ring of(const TimeSpace& args, Index sample) {
+    Index count = args.length;
+    if (args.counts && args.counts.dtype == Dtype::Int64) {
+      count = static_cast<const std::int64_t*>(args.counts.data)[sample];
+    }
+    if (args.counts && args.counts.dtype == Dtype::Int32) {
+      count = static_cast<const std::int32_t*>(args.counts.data)[sample];
+    }
+    if (count <= 0 || args.length == 0) {
+      return {.length = args.length, .filled = 0, .newest = 0};
+    }
+    return {.length = args.length, .filled = smaller(count, args.length), .newest = (count - 1) % args.length};
   }
 
   // Its own inverse: given an age, it returns the position.
@@ -30,11 +39,15 @@ struct Ring {
 template <class T>
 struct View {
   T* data = nullptr;
-  Index frame_stride = 0, slot_stride = 0, head_stride = 0;
+  Index frame_stride = 0;
+  Index slot_stride = 0;
+  Index head_stride = 0;
 
   View() = default;
   View(const Tensor& tensor, Index sample) {
-    if (!tensor) return;
+    if (!tensor) {
+      return;
+    }
     const Index* stride = tensor.stride;
     data = static_cast<T*>(tensor.data) + (tensor.ndim > 3 ? sample * stride[0] : 0);
     frame_stride = tensor.ndim == 5 ? stride[1] : tensor.ndim == 3 ? stride[0] : 0;
@@ -55,17 +68,31 @@ struct Branch {
   Ring ring;
   View<const T> query, keys, values, age_keys, age_values;
 
-  static Branch time(const TimeSpace& a, Index b) {
-    return {kTime, b, Ring::of(a, b), {a.q_time, b}, {a.keys, b}, {a.values, b}, {a.age_keys, b}, {a.age_values, b}};
+  static Branch time(const TimeSpace& args, Index sample) {
+    return {.kind = kTime,
+            .sample = sample,
+            .ring = Ring::of(args, sample),
+            .query = {args.q_time, sample},
+            .keys = {args.keys, sample},
+            .values = {args.values, sample},
+            .age_keys = {args.age_keys, sample},
+            .age_values = {args.age_values, sample}};
   }
-  static Branch space(const TimeSpace& a, Index b) {
-    return {kSpace, b, Ring::one_frame(), {a.q, b}, {a.k, b}, {a.v, b}, {}, {}};
+  static Branch space(const TimeSpace& args, Index sample) {
+    return {.kind = kSpace,
+            .sample = sample,
+            .ring = Ring::one_frame(),
+            .query = {args.q, sample},
+            .keys = {args.k, sample},
+            .values = {args.v, sample},
+            .age_keys = {},
+            .age_values = {}};
   }
 };
 
 template <class T>
 struct BranchGrads {
-  View<const T> out;
+  View<const T> grad_output;
   View<T> query, keys, values;
 };
 

@@ -20,19 +20,26 @@
 namespace statm::STATM_ISA {
 
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
-struct Float16 { std::uint16_t bits; };
-struct BFloat16 { std::uint16_t bits; };
+struct Float16 {
+  std::uint16_t bits;
+};
+struct BFloat16 {
+  std::uint16_t bits;
+};
 
 constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
 constexpr Index larger(Index a, Index b) { return a < b ? b : a; }
@@ -53,7 +60,7 @@ STATM_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-STATM_INLINE Vec widen(Shorts x, BFloat16) {
+STATM_INLINE Vec to_float32(Shorts x, BFloat16) {
 #if defined(__AVX512F__)
   return Vec(Bits(_mm512_cvtepu16_epi32(__m256i(x))) << 16);
 #elif defined(__AVX2__)
@@ -63,24 +70,27 @@ STATM_INLINE Vec widen(Shorts x, BFloat16) {
 #endif
 }
 
-STATM_INLINE Shorts narrow(Vec x, BFloat16) {
-  const Bits bits = Bits(x), nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+STATM_INLINE Shorts from_float32(Vec x, BFloat16) {
+  const Bits bits = Bits(x);
+  const Bits nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7FC0, Shorts);
 }
 
-STATM_INLINE Vec widen(Shorts x, Float16) {
+STATM_INLINE Vec to_float32(Shorts x, Float16) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(__m256i(x));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(__m128i(x));
 #else
-  const Bits bits = __builtin_convertvector(x, Bits), size = (bits & 0x7FFF) << 13;
-  const Bits normal = size + (112u << 23), subnormal = Bits(Vec(size + (113u << 23)) - 0x1p-14f);
+  const Bits bits = __builtin_convertvector(x, Bits);
+  const Bits size = (bits & 0x7FFF) << 13;
+  const Bits normal = size + (112u << 23);
+  const Bits subnormal = Bits(Vec(size + (113u << 23)) - 0x1p-14f);
   return Vec((size >= 31u << 23 ? size | 0x7F800000 : size < 1u << 23 ? subnormal : normal) | (bits & 0x8000) << 16);
 #endif
 }
 
-STATM_INLINE Shorts narrow(Vec x, Float16) {
+STATM_INLINE Shorts from_float32(Vec x, Float16) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
@@ -97,7 +107,9 @@ STATM_INLINE Shorts narrow(Vec x, Float16) {
 
 STATM_INLINE Bits lane_numbers() {
   Bits numbers{};
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    numbers[lane] = lane;
+  }
   return numbers;
 }
 
@@ -117,11 +129,16 @@ STATM_INLINE V read(const T* from, Index count) {
     return x;
   }
 #ifdef STATM_MASKED_256
-  if constexpr (sizeof(T) == 4) return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(lane_numbers() < std::uint32_t(count))));
+  if constexpr (sizeof(T) == 4) {
+    return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(lane_numbers() < std::uint32_t(count))));
+  }
 #endif
 #ifdef STATM_MASKED_512
-  if constexpr (sizeof(T) == 4) return V(_mm512_maskz_loadu_ps((1u << count) - 1, from));
-  else return V(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+  if constexpr (sizeof(T) == 4) {
+    return V(_mm512_maskz_loadu_ps((1u << count) - 1, from));
+  } else {
+    return V(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+  }
 #else
   std::memcpy(&x, from, count * sizeof(T));
   return x;
@@ -130,13 +147,20 @@ STATM_INLINE V read(const T* from, Index count) {
 
 template <class V, class T>
 STATM_INLINE void write(T* to, V x, Index count) {
-  if (count >= kLanes) return void(std::memcpy(to, &x, sizeof x));
+  if (count >= kLanes) {
+    return void(std::memcpy(to, &x, sizeof x));
+  }
 #ifdef STATM_MASKED_256
-  if constexpr (sizeof(T) == 4) return _mm256_maskstore_ps(to, __m256i(lane_numbers() < std::uint32_t(count)), x);
+  if constexpr (sizeof(T) == 4) {
+    return _mm256_maskstore_ps(to, __m256i(lane_numbers() < std::uint32_t(count)), x);
+  }
 #endif
 #ifdef STATM_MASKED_512
-  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, __m512(x));
-  else _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(x));
+  if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, __m512(x));
+  } else {
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(x));
+  }
 #else
   std::memcpy(to, &x, count * sizeof(T));
 #endif
@@ -144,14 +168,20 @@ STATM_INLINE void write(T* to, V x, Index count) {
 
 template <class T>
 STATM_INLINE Vec load(const T* from, Index count = kLanes) {
-  if constexpr (sizeof(T) == 4) return read<Vec>(from, count);
-  else return widen(read<Shorts>(from, count), T{});
+  if constexpr (sizeof(T) == 4) {
+    return read<Vec>(from, count);
+  } else {
+    return to_float32(read<Shorts>(from, count), T{});
+  }
 }
 
 template <class T>
 STATM_INLINE void store(T* to, Vec x, Index count = kLanes) {
-  if constexpr (sizeof(T) == 4) write(to, x, count);
-  else write(to, narrow(x, T{}), count);
+  if constexpr (sizeof(T) == 4) {
+    write(to, x, count);
+  } else {
+    write(to, from_float32(x, T{}), count);
+  }
 }
 
 // Asks for memory that will be needed soon. The hardware's own prefetcher stops at every page. Any address is safe.
@@ -163,8 +193,12 @@ STATM_INLINE void prefetch(const void* near, Index bytes_ahead = 4096) {
 template <class Step>
 STATM_INLINE void for_vectors(Index width, Step step) {
   Index column = 0;
-  for (; column + kLanes <= width; column += kLanes) step(column, Index(kLanes));
-  if (column < width) step(column, width - column);
+  for (; column + kLanes <= width; column += kLanes) {
+    step(column, Index(kLanes));
+  }
+  if (column < width) {
+    step(column, width - column);
+  }
 }
 
 template <int kFirst, int... kLane>
@@ -183,12 +217,16 @@ STATM_INLINE Vec first_lanes(Vec x, Index count) {
 }
 
 STATM_INLINE float sum_lanes(Vec x) {
-  for (int lanes = kLanes; lanes > 1; lanes /= 2) x = evens(x, x) + odds(x, x);
+  for (int lanes = kLanes; lanes > 1; lanes /= 2) {
+    x = evens(x, x) + odds(x, x);
+  }
   return x[0];
 }
 
 STATM_INLINE Vec inverse_root(Vec x) {
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    x[lane] = __builtin_sqrtf(x[lane]);
+  }
   return 1.f / x;
 }
 
@@ -201,7 +239,8 @@ STATM_INLINE Vec sum_each(Row row, int first = 0) {
   if constexpr (kCount == 1) {
     return row(first);
   } else {
-    const Vec a = sum_each<kCount / 2>(row, first), b = sum_each<kCount / 2>(row, first + kCount / 2);
+    const Vec a = sum_each<kCount / 2>(row, first);
+    const Vec b = sum_each<kCount / 2>(row, first + kCount / 2);
     return evens(a, b) + odds(a, b);
   }
 }
@@ -216,26 +255,33 @@ STATM_INLINE void transpose(Vec (&rows)[kLanes]) {
       dealt[i + kLanes / 2] = odds(rows[2 * i], rows[2 * i + 1]);
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) rows[i] = dealt[i];
+    for (int i = 0; i < kLanes; ++i) {
+      rows[i] = dealt[i];
+    }
   }
 }
 
-// 2^x for x <= 0. Tiny results become 0, which keeps slow subnormal numbers out of later products. NaN stays NaN.
+// 2^x for x <= 0. Tiny results become 0, which keeps slow subnormal numbers out of later arithmetic. NaN stays NaN.
 STATM_INLINE Vec exp2_negative(Vec x) {
   const Vec shifted = x + 0x1.8p23f;  // rounds to an integer, held in the low bits
   const Vec y = (x - (shifted - 0x1.8p23f)) * 0.69314718f;
   Vec series = splat(1.f / 5040);
-  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
+  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
     series = multiply_add(series, y, splat(coefficient));
+  }
   return x < -100.f ? Vec{} : series * Vec((Bits(shifted) + 127) << 23);
 }
 
 // Calls `run` with a value of the element type.
 template <class Run>
 void with_dtype(Dtype dtype, Run run) {
-  if (dtype == Dtype::Float32) run(float{});
-  else if (dtype == Dtype::Float16) run(Float16{});
-  else run(BFloat16{});
+  if (dtype == Dtype::Float32) {
+    run(float{});
+  } else if (dtype == Dtype::Float16) {
+    run(Float16{});
+  } else {
+    run(BFloat16{});
+  }
 }
 
 }  // namespace statm::STATM_ISA

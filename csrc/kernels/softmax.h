@@ -5,7 +5,7 @@
 
 namespace statm::STATM_ISA {
 
-// The hash of `statm_kernels/ops/dropout.py`, on a number or a vector of them.
+// The hash of the reference's dropout, on a number or a vector of them.
 template <class T>
 STATM_INLINE T mix(T x) {
   x = (x ^ x >> 16) * 0x21F0AAADu;
@@ -18,24 +18,25 @@ STATM_INLINE std::uint32_t dropout_row_key(const Dropout& dropout, Index row) {
 }
 
 struct Softmax {
-  float* weights;  // products of queries and keys, until `forward` or `backward` has run
+  float* weights;       // the scores q . k, until `forward` or `backward` has run
   Index keys, queries;  // the queries are padded
   float scale;
   const Dropout& dropout;
   const std::uint32_t* row_keys;  // for dropout: of each query
-  const Index* key_numbers;  // for dropout: of each key, if that is not its row
-  int branch;
-  Index window = 0;  // above 0, query i sees only keys i - window + 1 to i
+  const Index* key_numbers;       // for dropout: of each key, if that is not its row
+  int branch;                     // for dropout: kTime or kSpace
+  Index window = 0;               // above 0, query i sees only keys i - window + 1 to i
 
   void forward() const {
     for (Index query = 0; query < queries; query += kLanes) {
       const Vec inverse_total = exponentiate(query);
-      for (Index key = 0, at = query; key < keys; ++key, at += queries)
-        store(weights + at, load(weights + at) * inverse_total * kept_share(key, query));
+      for (Index key = 0, at = query; key < keys; ++key, at += queries) {
+        store(weights + at, load(weights + at) * inverse_total * dropout_scale(key, query));
+      }
     }
   }
 
-  // Also turns `grads` from the gradient of the weights into that of the products.
+  // Also turns `grads` from the gradient of the weights into that of the scores.
   void backward(float* grads) const {
     for (Index query = 0; query < queries; query += kLanes) {
       const Vec inverse_total = exponentiate(query);
@@ -43,12 +44,13 @@ struct Softmax {
       for (Index key = 0, at = query; key < keys; ++key, at += queries) {
         const Vec weight = load(weights + at) * inverse_total;
         store(weights + at, weight);
-        mean = multiply_add(weight * kept_share(key, query), load(grads + at), mean);
+        mean = multiply_add(weight * dropout_scale(key, query), load(grads + at), mean);
       }
       for (Index key = 0, at = query; key < keys; ++key, at += queries) {
-        const Vec weight = load(weights + at), share = kept_share(key, query);
-        store(grads + at, weight * (load(grads + at) * share - mean) * scale);
-        store(weights + at, weight * share);
+        const Vec weight = load(weights + at);
+        const Vec keep = dropout_scale(key, query);
+        store(grads + at, weight * (load(grads + at) * keep - mean) * scale);
+        store(weights + at, weight * keep);
       }
     }
   }
@@ -57,26 +59,36 @@ struct Softmax {
   // In base 2.
   STATM_INLINE Vec logit(Index key, Index query) const {
     const Vec x = load(weights + key * queries + query) * (scale * 1.44269504f);
-    if (!window) return x;
+    if (!window) {
+      return x;
+    }
     const Bits distance = lane_numbers() + std::uint32_t(query - key);  // huge for a later key
     return distance < std::uint32_t(smaller(window, keys)) ? x : splat(-__builtin_inff());
   }
 
+  // Stores exp(logit - max) in `weights`, and returns one over their sum.
   STATM_INLINE Vec exponentiate(Index query) const {
-    Vec top = splat(-__builtin_inff()), total{};
-    for (Index key = 0; key < keys; ++key) top = maximum(top, logit(key, query));
+    Vec max_logit = splat(-__builtin_inff());
+    Vec total{};
+    for (Index key = 0; key < keys; ++key) {
+      max_logit = maximum(max_logit, logit(key, query));
+    }
     for (Index key = 0, at = query; key < keys; ++key, at += queries) {
-      const Vec weight = exp2_negative(logit(key, query) - top);
+      const Vec weight = exp2_negative(logit(key, query) - max_logit);
       store(weights + at, weight);
       total += weight;
     }
     return 1.f / total;
   }
 
-  STATM_INLINE Vec kept_share(Index key, Index query) const {
-    if (!dropout.active) return splat(1);
+  // 0 for a dropped weight, and 1 / (1 - p) for the others.
+  STATM_INLINE Vec dropout_scale(Index key, Index query) const {
+    if (!dropout.active) {
+      return splat(1);
+    }
     const auto column = std::uint32_t(2 * (key_numbers ? key_numbers[key] : key) + branch);
-    return mix(read<Bits>(row_keys + query, kLanes) ^ mix(column)) >> 8 >= dropout.threshold ? splat(dropout.gain) : Vec{};
+    const Bits hash = mix(read<Bits>(row_keys + query, kLanes) ^ mix(column)) >> 8;
+    return hash >= dropout.threshold ? splat(dropout.keep_scale) : Vec{};
   }
 };
 

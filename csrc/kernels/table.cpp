@@ -17,10 +17,28 @@
 namespace statm::STATM_ISA {
 
 const Kernels kernels = {
-    STATM_NAME(STATM_ISA), time_space_forward, time_space_backward, step_forward, step_backward, matmul,
-    norm_forward, norm_backward, rollout, slot_forward, slot_backward, gru<false>, gru<true>,
-    ragged<false>, ragged<true>, transpose_matrix, convolve, convolve_weight_grads,
-    group_norm<false>, group_norm<true>, readout<false>, readout<true>,
+    .name = STATM_NAME(STATM_ISA),
+    .time_space_forward = time_space_forward,
+    .time_space_backward = time_space_backward,
+    .step_forward = step_forward,
+    .step_backward = step_backward,
+    .matmul = matmul,
+    .norm_forward = norm_forward,
+    .norm_backward = norm_backward,
+    .rollout = rollout,
+    .slot_forward = slot_forward,
+    .slot_backward = slot_backward,
+    .gru_forward = gru<false>,
+    .gru_backward = gru<true>,
+    .ragged_forward = ragged<false>,
+    .ragged_backward = ragged<true>,
+    .transpose_matrix = transpose_matrix,
+    .convolve = convolve,
+    .convolve_weight_grads = convolve_weight_grads,
+    .group_norm_forward = group_norm<false>,
+    .group_norm_backward = group_norm<true>,
+    .readout_forward = readout<false>,
+    .readout_backward = readout<true>,
 };
 
 }  // namespace statm::STATM_ISA
