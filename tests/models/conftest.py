@@ -59,4 +59,4 @@ def detector_file(detector_case, tmp_path_factory):
 @pytest.fixture
 def _few_proposals(monkeypatch):
     """Keep only a few of the detector's region proposals, for speed."""
-    monkeypatch.setattr("statm_models.families.stket.detector._PROPOSED", 4)
+    monkeypatch.setattr("statm_models.families.stket.detector._MAX_PROPOSALS", 4)

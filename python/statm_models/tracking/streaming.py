@@ -8,28 +8,31 @@ from torch import Tensor
 from torch.nn import functional
 
 from statm_models.data.video import Frame, squeezed
-from statm_models.tracking.tracker import Tracker, Tracks
+from statm_models.tracking.tracker import Tracker, TrackerConfig, Tracks
 
 _CHUNK_FRAMES = 8
 _CHUNK_PIXELS = 1 << 24
 
 
 def track_frames(
-    model: Tracker, frames: Iterator[Frame], hints: Mapping[str, Tensor], attention: bool = False
+    model: Tracker[TrackerConfig], frames: Iterator[Frame], conditioning: Mapping[str, Tensor], attention: bool = False
 ) -> Iterator[tuple[list[Frame], Tracks]]:
     """Each chunk of `frames` with its tracks, which are a batch of one clip.
 
     Args:
-        hints: the model's keywords for the first frame, such as `boxes`.
+        conditioning: the model's keywords for the first frame, such as `boxes`.
         attention: whether the tracks hold the corrector's attention.
     """
     size = model.config.size
     device = next(model.parameters()).device
     state = None
     for first in frames:
-        chunk = [first, *islice(frames, min(_CHUNK_FRAMES - 1, _CHUNK_PIXELS // first.pixels[0].numel()))]
-        clip = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk]).to(device)[None] / 255
-        start = hints if state is None else {}
+        _, height, width = first.pixels.shape
+        more_frames = min(_CHUNK_FRAMES - 1, _CHUNK_PIXELS // (height * width))
+        chunk = [first, *islice(frames, more_frames)]
+        resized = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk])
+        clip = resized.to(device)[None] / 255
+        start = conditioning if state is None else {}
         tracks = model.track(
             clip, start.get("boxes"), masks=start.get("masks"), state=state, return_attention=attention
         )

@@ -16,6 +16,7 @@ class SelfAttention(nn.MultiheadAttention):
     """Batch-first attention, with the arguments and results of `nn.MultiheadAttention`."""
 
     def has_unmodified_layers(self) -> bool:
+        """Whether `out_proj` is as torch built it, so that reading its weights is the same as calling it."""
         return self.in_proj_bias is not None and is_unmodified_with_bias(self.out_proj, NonDynamicallyQuantizableLinear)
 
     def forward(
@@ -30,8 +31,10 @@ class SelfAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         if self.has_unmodified_layers():
-            options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-            return super().forward(query, key, value, *options)
+            return super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            )
+        # An identity stands in for the output projection, which is called afterwards.
         attended, weights = functional.multi_head_attention_forward(
             query.transpose(0, 1),
             key.transpose(0, 1),
@@ -65,7 +68,8 @@ class EncoderLayer(nn.TransformerEncoderLayer):
 
     def has_unmodified_layers(self) -> bool:
         """Whether its weights and its dropout rates say all that it computes."""
-        attention, dropouts = self.self_attn, (self.dropout, self.dropout1, self.dropout2)
+        attention = self.self_attn
+        dropouts = (self.dropout, self.dropout1, self.dropout2)
         return (
             self.norm_first
             and self.activation is functional.relu
@@ -88,8 +92,25 @@ class EncoderLayer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         if self.training or self.has_unmodified_layers():  # in training, torch calls the sublayers
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+
+        def attend(x: Tensor) -> Tensor:
+            attended, _ = self.self_attn(
+                x,
+                x,
+                x,
+                attn_mask=src_mask,
+                key_padding_mask=src_key_padding_mask,
+                need_weights=False,
+                is_causal=is_causal,
+            )
+            return self.dropout1(attended)
+
         if self.norm_first:
-            x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)
-            return x + self._ff_block(self.norm2(x))
-        x = self.norm1(src + self._sa_block(src, src_mask, src_key_padding_mask, is_causal))
-        return self.norm2(x + self._ff_block(x))
+            x = src + attend(self.norm1(src))
+            return x + self._feed_forward(self.norm2(x))
+        x = self.norm1(src + attend(src))
+        return self.norm2(x + self._feed_forward(x))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        hidden = self.dropout(self.activation(self.linear1(x)))
+        return self.dropout2(self.linear2(hidden))

@@ -1,7 +1,7 @@
 """The model: a transformer over a video's slots and a question's words."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,13 @@ from statm_models.families.aloe.text import ANSWERS, WORDS, word_ids
 from statm_models.tracking.slotformer import encoder_stack
 from statm_models.tracking.transformer import EncoderLayer
 
+# The extra channels that say what kind of token a word or a slot is.
+_WORD_TAGS = 4
+_SLOT_TAGS = 2
+
 
 class Sequences(NamedTuple):
-    """A descriptive question is one sequence, and any other has one for each choice."""
+    """A batch of S sequences. A descriptive question is one sequence, and any other has one for each choice."""
 
     slots: Tensor  # [questions, frames, N, D]
     words: Tensor  # [S, question_words + choice_words]
@@ -25,75 +29,118 @@ class Sequences(NamedTuple):
 
 
 def sequences_of(question: str, choices: Sequence[str], config: AloeConfig) -> list[list[int]]:
+    """The word ids of a question's sequences: one for each choice, or one alone if there are no choices."""
     if not choices:
         return [word_ids(question, config.question_words + config.choice_words)]
     return [word_ids(question, config.question_words) + word_ids(choice, config.choice_words) for choice in choices]
 
 
-def _is_stock_encoder(encoder: Any) -> bool:
+def _unmodified_layers(encoder: nn.TransformerEncoder) -> list[EncoderLayer] | None:
+    """The encoder's layers, if their weights say all that it computes."""
     if not is_unmodified(encoder, nn.TransformerEncoder) or encoder.norm is not None:
-        return False
-    return all(is_unmodified(layer, EncoderLayer) and layer.has_unmodified_layers() for layer in encoder.layers)
+        return None
+    layers = cast(list[EncoderLayer], list(encoder.layers))
+    unmodified = all(is_unmodified(layer, EncoderLayer) and layer.has_unmodified_layers() for layer in layers)
+    return layers if unmodified else None
 
 
-def _first_outputs(layers: Any, x: Tensor, lengths: Tensor) -> Tensor:
-    """Stock pre-norm layers on packed sequences, with no padding. The last one runs for each first token alone."""
-    offsets = asking = functional.pad(lengths.cumsum(0), (1, 0))
+def _first_outputs(layers: Sequence[EncoderLayer], x: Tensor, lengths: Tensor) -> Tensor:
+    """Run unmodified layers on packed sequences with no padding, and give each sequence's first output, [S, dim].
+
+    Args:
+        x: [tokens, dim], the sequences one after another.
+        lengths: [S].
+    """
+    offsets = functional.pad(lengths.cumsum(0), (1, 0))
+    query_offsets = offsets
     for number, layer in enumerate(layers, 1):
-        attention, rate = layer.self_attn, layer.self_attn.dropout * layer.training
-        packed = linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
-        q, k, v = packed.unflatten(1, (3, attention.num_heads, -1)).unbind(1)
-        if number == len(layers):
-            x, q, asking = x[offsets[:-1]], q[offsets[:-1]], torch.arange(len(offsets), device=x.device)
-        attended = ragged_attention(q, k, v, asking, offsets, dropout_p=rate).flatten(1)
+        attention = layer.self_attn
+        dropout_p = attention.dropout if layer.training else 0.0
+        qkv = linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+        q, k, v = qkv.unflatten(1, (3, attention.num_heads, -1)).unbind(1)
+        if number == len(layers):  # only the first tokens' outputs are read
+            x = x[offsets[:-1]]
+            q = q[offsets[:-1]]
+            query_offsets = torch.arange(len(offsets), device=x.device)
+        attended = ragged_attention(q, k, v, query_offsets, offsets, dropout_p=dropout_p).flatten(1)
         x = x + layer.dropout1(linear(attended, attention.out_proj.weight, attention.out_proj.bias))
         hidden = layer.dropout(linear(layer.norm2(x), layer.linear1.weight, layer.linear1.bias, relu=True))
         x = x + layer.dropout2(linear(hidden, layer.linear2.weight, layer.linear2.bias))
     return x
 
 
+def _head(dim: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
 class Aloe(nn.Module):
+    """Aloe (Ding et al., 2021) answers CLEVRER's questions from slots.
+
+    A sequence is a summary token, the slots of all frames, and the words. The heads read the summary's output.
+    """
+
     def __init__(self, config: AloeConfig) -> None:
         super().__init__()
-        self.config, dim = config, (config.embedding_dim + 4) * config.heads
+        self.config = config
+        word_dim = config.embedding_dim + _WORD_TAGS
+        dim = word_dim * config.heads
         length = 1 + config.frames * config.slot_count + config.question_words + config.choice_words
-        self.summary, self.positions = nn.Parameter(torch.zeros(1, 1, dim)), nn.Parameter(torch.zeros(1, length, dim))
+        self.summary = nn.Parameter(torch.zeros(1, 1, dim))
+        self.positions = nn.Parameter(torch.zeros(1, length, dim))
         self.embedding = nn.Embedding(1 + len(WORDS), config.embedding_dim)
-        self.from_word, self.from_slot = nn.Linear(config.embedding_dim + 4, dim), nn.Linear(config.slot_dim + 2, dim)
+        self.from_word = nn.Linear(word_dim, dim)
+        self.from_slot = nn.Linear(config.slot_dim + _SLOT_TAGS, dim)
         self.encoder = encoder_stack(dim, config.heads, config.mlp_dim, config.layers, config.dropout)
-        self.to_answer, self.to_verdict = (
-            nn.Sequential(nn.Linear(dim, config.answer_dim), nn.ReLU(), nn.Linear(config.answer_dim, outputs))
-            for outputs in (len(ANSWERS), 1)
-        )
+        self.to_answer = _head(dim, config.answer_dim, len(ANSWERS))
+        self.to_verdict = _head(dim, config.answer_dim, 1)
 
     def forward(self, given: Sequences) -> tuple[Tensor, Tensor]:
         """For every sequence, the answers' logits [S, 22] and the choice's logit [S]. Its kind says which counts."""
-        config, (slots, words, question, is_choice) = self.config, given
+        config = self.config
+        slots, words, question, is_choice = given
         expect_shape("slots", slots, "QTND", (None, config.frames, config.slot_count, config.slot_dim))
         expect_shape("words", words, "SW", (len(question), config.question_words + config.choice_words))
-        seen = self.from_slot(functional.pad(functional.pad(slots.flatten(1, 2), (0, 1)), (0, 1), value=1))
-        asks = is_choice[:, None] & (torch.arange(words.shape[1], device=words.device) < config.question_words)
-        tags = torch.stack([asks, ~asks, torch.ones_like(asks), torch.zeros_like(asks)], dim=2)
-        read = self.from_word(torch.cat([self.embedding(words), tags], dim=2))
-        x = torch.cat([self.summary.expand(len(words), -1, -1), seen.index_select(0, question), read], dim=1)
-        real = functional.pad(words != 0, (x.shape[1] - words.shape[1], 0), value=True)
-        if _is_stock_encoder(self.encoder):
-            summary = _first_outputs(self.encoder.layers, (x + self.positions)[real], real.sum(dim=1))
+        slot_tokens = self._slot_tokens(slots)
+        word_tokens = self._word_tokens(words, is_choice)
+        summary_tokens = self.summary.expand(len(words), -1, -1)
+        x = torch.cat([summary_tokens, slot_tokens.index_select(0, question), word_tokens], dim=1)
+        not_padding = functional.pad(words != 0, (x.shape[1] - words.shape[1], 0), value=True)
+        x = x + self.positions
+        layers = _unmodified_layers(self.encoder)
+        if layers is None:
+            summary = self.encoder(x, src_key_padding_mask=~not_padding)[:, 0]
         else:
-            summary = self.encoder(x + self.positions, src_key_padding_mask=~real)[:, 0]
+            summary = _first_outputs(layers, x[not_padding], not_padding.sum(dim=1))
         return self.to_answer(summary).float(), self.to_verdict(summary)[:, 0].float()
+
+    def _slot_tokens(self, slots: Tensor) -> Tensor:
+        """[questions, frames * N, dim]. Each slot is tagged (0, 1): no word, and a slot."""
+        tagged = functional.pad(slots.flatten(1, 2), (0, 1))
+        tagged = functional.pad(tagged, (0, 1), value=1)
+        return self.from_slot(tagged)
+
+    def _word_tokens(self, words: Tensor, is_choice: Tensor) -> Tensor:
+        """[S, words, dim]. Each is tagged with whether it comes before a choice, the opposite, and (1, 0): a word."""
+        in_question = torch.arange(words.shape[1], device=words.device) < self.config.question_words
+        before_choice = is_choice[:, None] & in_question
+        is_word = torch.ones_like(before_choice)
+        is_slot = torch.zeros_like(before_choice)
+        tags = torch.stack([before_choice, ~before_choice, is_word, is_slot], dim=2)
+        return self.from_word(torch.cat([self.embedding(words), tags], dim=2))
 
     def losses(self, given: Sequences, labels: Tensor) -> dict[str, Tensor]:
         """`labels` [S] are answers' numbers, and for choices 1 if correct. A kind with no sequence has no loss."""
         answers, verdicts = self(given)
-        each = {
-            "descriptive": (functional.cross_entropy(answers, labels, reduction="none"), ~given.is_choice),
-            "choices": (
-                functional.binary_cross_entropy_with_logits(verdicts, labels.float(), reduction="none"),
-                given.is_choice,
-            ),
+        descriptive = functional.cross_entropy(answers, labels, reduction="none")
+        choices = functional.binary_cross_entropy_with_logits(verdicts, labels.float(), reduction="none")
+        return {
+            "descriptive": _masked_mean(descriptive, ~given.is_choice),
+            "choices": _masked_mean(choices, given.is_choice),
         }
-        return {name: (loss * counts).sum() / counts.sum().clamp(min=1) for name, (loss, counts) in each.items()}
 
     @torch.no_grad()
     def answer(self, slots: Tensor, question: str, choices: Sequence[str] = ()) -> str | list[bool]:
@@ -106,6 +153,13 @@ class Aloe(nn.Module):
                 f"slots must be [T, N, D] with at least {self.config.span} frames, got {list(slots.shape)}"
             )
         words = torch.tensor(sequences_of(question, choices, self.config), device=self.summary.device)
-        read, first = slots[None, -self.config.span :: self.config.stride].to(self.summary), words.new_zeros(len(words))
-        answers, verdicts = self(Sequences(read, words, first, torch.full_like(first, bool(choices), dtype=torch.bool)))
-        return (verdicts > 0).tolist() if choices else ANSWERS[1 + int(answers[0, 1:].argmax())]
+        sequences = Sequences(
+            slots=slots[None, -self.config.span :: self.config.stride].to(self.summary),
+            words=words,
+            question=words.new_zeros(len(words)),
+            is_choice=words.new_full([len(words)], bool(choices), dtype=torch.bool),
+        )
+        answers, verdicts = self(sequences)
+        if choices:
+            return (verdicts > 0).tolist()
+        return ANSWERS[1 + int(answers[0, 1:].argmax())]  # answer 0 is not used

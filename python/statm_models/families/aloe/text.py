@@ -32,7 +32,7 @@ _IDS = {word: number for number, word in enumerate(WORDS, 1)}
 
 
 def word_ids(text: str, length: int) -> list[int]:
-    """Padded with 0. Commas and 's are part of a word."""
+    """Each word's number in `WORDS`, from 1, padded with 0 to `length`. Commas and 's are part of a word."""
     words = text.lower().replace("?", "").split()
     for word in words:
         if word not in _IDS:

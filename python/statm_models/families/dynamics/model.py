@@ -1,7 +1,5 @@
 """A dynamics model, with the frozen decoder that turns its predictions into frames."""
 
-from typing import Any
-
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,14 +11,23 @@ from statm_models.tracking.slotformer import SlotFormer
 
 
 class Dynamics(nn.Module):
-    """Clips are slots [B, T, N, D], a step apart."""
+    """Predicts future slots from a clip of slots [B, T, N, D], whose frames are one step of `config.stride` apart."""
 
     def __init__(self, config: DynamicsConfig) -> None:
         super().__init__()
-        self.config, kind = config, STATMDynamics if config.kind == "statm" else SlotFormer
-        sizes = config.slot_dim, config.dim, config.heads, config.mlp_dim, config.layers, config.capacity
-        self.predictor = kind(*sizes, config.dropout, config.ages)
-        self.decoder: Any = None
+        self.config = config
+        predictor_class = STATMDynamics if config.kind == "statm" else SlotFormer
+        self.predictor = predictor_class(
+            slot_dim=config.slot_dim,
+            dim=config.dim,
+            heads=config.heads,
+            mlp_dim=config.mlp_dim,
+            layers=config.layers,
+            capacity=config.capacity,
+            dropout=config.dropout,
+            ages=config.ages,
+        )
+        self.decoder: BroadcastDecoder | None = None
         if config.size is not None:
             self.decoder = BroadcastDecoder(
                 config.slot_dim, config.size, 3, config.decoder_dim, config.decoder_strides, "torch"
@@ -35,30 +42,46 @@ class Dynamics(nn.Module):
 
     def decode(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Masks [..., N, size, size], and frames [..., 3, size, size], which are near [0, 1] and not clamped."""
-        if self.decoder is None:
-            raise ValueError("this model has no decoder: its slots did not come from a CLEVRER extractor")
-        masks, image = self.decoder(slots)
+        masks, image = self._expect_decoder()(slots)
         return masks, image / 2 + 0.5
 
     def losses(self, clip: Tensor, video: Tensor | None = None) -> dict[str, Tensor]:
-        """Mean squared errors of a rollout after the burn-in. `video` holds the frames to predict, in [0, 1]."""
-        given, true = clip[:, : self.config.capacity], clip[:, self.config.capacity :]
-        predicted = self.rollout(given, true.shape[1])
+        """Mean squared errors of a rollout, by "slots" and, with a `video`, "image".
+
+        Args:
+            clip: [B, capacity + steps, N, D]. The first `config.capacity` steps are the burn-in.
+            video: [B, steps, 3, size, size] in [0, 1], the frames to predict.
+        """
+        burn_in = clip[:, : self.config.capacity]
+        true = clip[:, self.config.capacity :]
+        predicted = self.rollout(burn_in, true.shape[1])
         losses = {"slots": functional.mse_loss(predicted.float(), true)}
         if video is not None:
-            losses["image"] = self.decoder.squared_error(predicted, 2 * video - 1)[0] / video.numel()
+            error, _ = self._expect_decoder().squared_error(predicted, 2 * video - 1)
+            losses["image"] = error / video.numel()
         return losses
 
     def extension(self, observed: Tensor, frames: int) -> Tensor:
-        """The slots of the frames after `observed`, which holds every frame: a rollout for each phase of the stride."""
+        """The slots of the next `frames` frames, [B, frames, N, D], from those of every frame so far, [B, T, N, D].
+
+        A step skips frames, so each phase of the stride is rolled out alone, and the results are interleaved.
+        """
         expect_shape("observed", observed, "BTND", [None] * 4)
         expect_positive(frames=frames)
         stride = self.config.stride
-        steps = min(observed.shape[1] // stride, self.config.capacity)
-        phases = observed[:, observed.shape[1] - steps * stride :].unflatten(1, (steps, stride)).transpose(1, 2)
+        burn_in = min(observed.shape[1] // stride, self.config.capacity)
+        recent = observed[:, observed.shape[1] - burn_in * stride :]
+        phases = recent.unflatten(1, (burn_in, stride)).transpose(1, 2)  # [B, stride, burn_in, N, D]
         predicted = self.rollout(phases.flatten(0, 1), -(-frames // stride))
-        return predicted.unflatten(0, (-1, stride)).transpose(1, 2).flatten(1, 2)[:, :frames]
+        interleaved = predicted.unflatten(0, (-1, stride)).transpose(1, 2).flatten(1, 2)
+        return interleaved[:, :frames]
 
     def expect_slots_of(self, extractor: nn.Module, source: object) -> None:
+        """Raise, naming `source`, if this model was trained on the slots of another extractor."""
         if self.config.extractor not in (None, weights_digest(extractor)):
             raise ValueError(f"{source}: is of another extractor than the one whose slots this model was trained on")
+
+    def _expect_decoder(self) -> BroadcastDecoder:
+        if self.decoder is None:
+            raise ValueError("this model has no decoder: its slots did not come from a CLEVRER extractor")
+        return self.decoder

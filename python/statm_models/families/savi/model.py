@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics
 from statm_models.families.savi.config import TARGET_CHANNELS, SAViConfig
@@ -15,17 +15,37 @@ from statm_models.tracking.slotformer import SlotFormer
 from statm_models.tracking.tracker import Tracker, Tracks
 
 
-def _predictor(config: SAViConfig) -> nn.Module:
+def _predictor(config: SAViConfig) -> STATM | STATMDynamics | SlotFormer:
     if config.predictor == "block":
-        block = ("dim", "heads", "qkv_dim", "mlp_dim", "capacity", "fusion", "temporal", "norm", "residual")
-        return STATM(**{name: getattr(config, name) for name in block})
+        return STATM(
+            dim=config.dim,
+            heads=config.heads,
+            qkv_dim=config.qkv_dim,
+            mlp_dim=config.mlp_dim,
+            capacity=config.capacity,
+            fusion=config.fusion,
+            temporal=config.temporal,
+            norm=config.norm,
+            residual=config.residual,
+        )
     # SlotFormer's proportions: for slots of 128, a width of 256, 8 heads, an MLP of 1024, and 6 frames.
-    sizes = config.dim, 2 * config.qkv_dim, 2 * config.heads, 4 * config.mlp_dim, 4, config.capacity or 6
-    return (SlotFormer if config.predictor == "slotformer" else STATMDynamics)(*sizes, dropout=0.0)
+    dynamics = SlotFormer if config.predictor == "slotformer" else STATMDynamics
+    return dynamics(
+        slot_dim=config.dim,
+        dim=2 * config.qkv_dim,
+        heads=2 * config.heads,
+        mlp_dim=4 * config.mlp_dim,
+        layers=4,
+        capacity=config.capacity or 6,
+        dropout=0.0,
+    )
 
 
 class SAVi(Tracker[SAViConfig]):
     """For each frame, slot attention corrects the slots and STATM predicts the next; a decoder gives their masks."""
+
+    encoder: Encoder
+    decoder: BroadcastDecoder | PixelDecoder
 
     def __init__(self, config: SAViConfig) -> None:
         super().__init__(config)
@@ -35,14 +55,17 @@ class SAVi(Tracker[SAViConfig]):
         self.predictor = _predictor(config)
         # Their channels, in alphabetical order, as the published weights number them.
         self.targets = {name: TARGET_CHANNELS[name] for name in sorted(config.targets)}
-        sizes = config.dim, config.size, sum(self.targets.values()), config.decoder_dim
-        self.decoder = (
-            BroadcastDecoder(*sizes, config.decoder_strides) if config.decoder == "conv" else PixelDecoder(*sizes)
-        )
+        channels = sum(self.targets.values())
+        if config.decoder == "conv":
+            self.decoder = BroadcastDecoder(
+                config.dim, config.size, channels, config.decoder_dim, config.decoder_strides
+            )
+        else:
+            self.decoder = PixelDecoder(config.dim, config.size, channels, config.decoder_dim)
 
     def decode(self, tracks: Tracks) -> tuple[Tensor, dict[str, Tensor]]:
         masks, image = self.decoder(tracks.slots, tracks.state.absent[:, None])
-        return masks, self._by_target(image, 2)
+        return masks, self._by_target(image, axis=2)
 
     def masks(self, tracks: Tracks) -> Tensor:
         return self.decoder.masks(tracks.slots, tracks.state.absent[:, None])
@@ -55,14 +78,20 @@ class SAVi(Tracker[SAViConfig]):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The paper's loss, in a fraction of the memory that `forward` needs; and each target's part, with no gradient.
 
-        It is the squared error summed over pixels and the frames `counted`, bool [B, T], and averaged over clips.
+        It is the squared error summed over pixels and frames, and averaged over clips.
+
+        Args:
+            tracks: from `track`.
+            targets: by name, each [B, T, channels, size, size].
+            counted: bool [B, T]; False leaves a frame out.
         """
         if targets.keys() != self.targets.keys():
             raise ValueError(f"targets must be {', '.join(self.targets)}, got {', '.join(targets)}")
         target = self.packed_targets(targets)
         clips = len(tracks.slots)
         total, by_channel = self.decoder.squared_error(tracks.slots, target, tracks.state.absent[:, None], counted)
-        return total / clips, {name: part.sum() / clips for name, part in self._by_target(by_channel, 0).items()}
+        parts = {name: part.sum() / clips for name, part in self._by_target(by_channel, axis=0).items()}
+        return total / clips, parts
 
     def packed_targets(self, targets: Mapping[str, Tensor]) -> Tensor:
         """What the decoder should give for those targets, each [B, T, channels, size, size], as one tensor."""

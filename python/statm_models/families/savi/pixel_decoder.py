@@ -25,11 +25,17 @@ class PixelDecoder(MixtureDecoder):
 
     So a shape that was learned in one place is known in all. Masks start as blobs around the centres, and targets as
     nearly flat within a slot.
+
+    Args:
+        dim: the width of a slot.
+        size: the side of a frame.
+        channels: of the decoded image.
+        hidden: the width of the MLP.
     """
 
     def __init__(self, dim: int, size: int, channels: int, hidden: int) -> None:
         super().__init__(dim, size, channels)
-        self.widths = [2, 1, channels, hidden]
+        self.widths = [2, 1, channels, hidden]  # a slot's centre, log scale, flat colour and code
         self.from_slot = lecun_linear(dim, sum(self.widths))
         self.from_offset = lecun_linear(2, hidden, bias=False)
         self.hidden = lecun_linear(hidden, hidden)
@@ -45,15 +51,24 @@ class PixelDecoder(MixtureDecoder):
         return self._at(slots, self._every_pixel(slots), None)
 
     def shared(self) -> list[Tensor]:
-        later = [x for layer in (self.hidden, self.readout) for x in (layer.weight, layer.bias)]
-        return [self.from_slot.weight, self.from_slot.bias, self.from_offset.weight, *later]
+        weights = _Weights(
+            slot_weight=self.from_slot.weight,
+            slot_bias=self.from_slot.bias,
+            offset_weight=self.from_offset.weight,
+            hidden_weight=self.hidden.weight,
+            hidden_bias=self.hidden.bias,
+            readout_weight=self.readout.weight,
+            readout_bias=self.readout.bias,
+        )
+        return list(weights)
 
     def decode(self, slots: Tensor, shared: Sequence[Tensor], outputs: int) -> Tensor:
         return self._at(slots, self._every_pixel(slots), _Weights(*shared))[:, :outputs]
 
     def at(self, slots: Tensor, points: Tensor) -> Tensor:
         """Slots [..., N, D] at `points` [..., P, 2], (row, column) from -1 to 1: [..., N, 1 + channels, P]."""
-        return self._at(slots, points, _Weights(*self.shared()) if self.reads_weights() else None)
+        weights = _Weights(*self.shared()) if self.reads_weights() else None
+        return self._at(slots, points, weights)
 
     def _every_pixel(self, slots: Tensor) -> Tensor:
         return position_grid(self.size, slots.device).flatten(0, 1).to(slots.dtype)
@@ -66,11 +81,14 @@ class PixelDecoder(MixtureDecoder):
             from_slot = functional.linear(slots, weights.slot_weight, weights.slot_bias)
         # Points come last, so that the many operations on two or three channels run along them.
         centre, log_scale, flat, code = from_slot[..., None].split(self.widths, dim=-2)
-        offset = (points.mT.contiguous().unsqueeze(-3) - 0.3 * centre) * (3 * (0.3 * log_scale).exp())
+        from_centre = points.mT.contiguous().unsqueeze(-3) - 0.3 * centre
+        scale = 3 * (0.3 * log_scale).exp()
+        offset = from_centre * scale
         decoded = self._mlp(code.flatten(0, -3), offset.flatten(0, -3), weights)
         shape, detail = decoded.unflatten(0, slots.shape[:-1]).split([1, self.channels], dim=-2)
         logit = shape - offset.square().sum(dim=-2, keepdim=True)
-        return torch.cat([logit, 0.3 + 0.3 * flat + 0.1 * detail], dim=-2)
+        colour = 0.3 + 0.3 * flat + 0.1 * detail
+        return torch.cat([logit, colour], dim=-2)
 
     def _mlp(self, code: Tensor, offset: Tensor, weights: _Weights | None) -> Tensor:
         """From each slot's code, [S, hidden, 1], and offsets, [S, 2, P], to [S, 1 + channels, P]."""

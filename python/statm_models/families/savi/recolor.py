@@ -8,9 +8,9 @@ _HUE_WEIGHT = 0.4
 _BRIGHTNESS_WEIGHT = 0.35
 _BACKGROUND_LEVEL = 0.35
 # A grey or dim frame has little contrast left, and would fit in one slot. It is amplified towards this deviation.
-_LEAST_DEVIATION = 0.06
+_MIN_DEVIATION = 0.06
 # Beyond this, an empty frame's noise would look like objects.
-_MOST_GAIN = 4
+_MAX_AMPLIFICATION = 4
 # A frame's statistics come from every so many rows and columns.
 _SAMPLE_STRIDE = 4
 
@@ -23,10 +23,11 @@ def emphasize_hue(frames: Tensor) -> Tensor:
     strength = hue.square().sum(dim=-3, keepdim=True)
     # The small term keeps the gradient finite where the hue is the median's.
     hue = hue * (strength + 1e-12).sqrt() / (strength + _HUE_KNEE**2)
-    centered = _BRIGHTNESS_WEIGHT * (brightness - _sample(brightness).mean(dim=-1)[..., None, None]) + _HUE_WEIGHT * hue
+    mean_brightness = _sample(brightness).mean(dim=-1)[..., None, None]
+    centered = _BRIGHTNESS_WEIGHT * (brightness - mean_brightness) + _HUE_WEIGHT * hue
     deviation = (_sample(centered).square().mean(dim=(-2, -1)) + 1e-12).sqrt()
-    gain = (_LEAST_DEVIATION / deviation).clamp(1, _MOST_GAIN)
-    return (_BACKGROUND_LEVEL + gain[..., None, None, None] * centered).clamp(0, 1)
+    amplification = (_MIN_DEVIATION / deviation).clamp(1, _MAX_AMPLIFICATION)
+    return (_BACKGROUND_LEVEL + amplification[..., None, None, None] * centered).clamp(0, 1)
 
 
 def _sample(images: Tensor) -> Tensor:

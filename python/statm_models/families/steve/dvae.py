@@ -11,11 +11,13 @@ _WIDTH = 64
 
 
 def gumbel_like(x: Tensor) -> Tensor:
-    """From uniforms, as `exponential_` is several times slower on a CPU."""
+    """Gumbel noise of the shape of `x`. It comes from uniforms, as `exponential_` is several times slower on a CPU."""
     return torch.rand_like(x).clamp_(min=torch.finfo(x.dtype).tiny).log_().neg_().log_().neg_()
 
 
 class _Doubling(nn.Module):
+    """Doubles each side of [F, rows, columns, C], by a pixel shuffle."""
+
     def __init__(self) -> None:
         super().__init__()
         self.conv = Conv(_WIDTH, _WIDTH, 3)
@@ -24,14 +26,23 @@ class _Doubling(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.mlp(then_relu(self.conv, x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+        x = then_relu(self.conv, x.permute(0, 3, 1, 2))
+        x = self.mlp(x.permute(0, 2, 3, 1))
         return functional.pixel_shuffle(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
 
 
 class DVAE(nn.Module):
+    """An encoder from frames to tokens, and a decoder back.
+
+    Args:
+        vocabulary: V, the number of distinct tokens.
+        hard: whether the decoder gets one-hot tokens, with a straight-through gradient.
+    """
+
     def __init__(self, vocabulary: int, hard: bool) -> None:
         super().__init__()
-        self.hard, self.patches = hard, nn.Conv2d(3, _WIDTH, PATCH, PATCH)
+        self.hard = hard
+        self.patches = nn.Conv2d(3, _WIDTH, PATCH, stride=PATCH)
         hidden = [Linear(_WIDTH, _WIDTH) for _ in range(6)]
         self.encoder = ReLUSequential(*hidden, Linear(_WIDTH, vocabulary), relu_after=range(len(hidden)))
         self.decoder = ReLUSequential(
@@ -39,10 +50,11 @@ class DVAE(nn.Module):
         )
 
     def logits(self, frames: Tensor) -> Tensor:
-        """[F, 3, size, size] to [F, rows, columns, V]."""
+        """Each patch's token logits: [F, 3, size, size] to [F, rows, columns, V]."""
         return self.encoder(self.patches(frames).relu().permute(0, 2, 3, 1)).float()
 
     def image(self, codes: Tensor) -> Tensor:
+        """Decode one-hot or soft tokens: [F, rows, columns, V] to [F, 3, size, size]."""
         return self.decoder(codes).permute(0, 3, 1, 2)
 
     def forward(self, frames: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -50,8 +62,11 @@ class DVAE(nn.Module):
         logits = self.logits(frames)  # a log-softmax would shift them, which changes neither result
         codes = ((logits + gumbel_like(logits)) / temperature).softmax(dim=3)
         if self.hard:
-            codes = functional.one_hot(codes.argmax(dim=3), codes.shape[3]) + (codes - codes.detach())
-        return self.image(codes), (logits.detach() + gumbel_like(logits)).argmax(dim=3).flatten(1)
+            one_hot = functional.one_hot(codes.argmax(dim=3), codes.shape[3])
+            codes = one_hot + (codes - codes.detach())
+        image = self.image(codes)
+        tokens = (logits.detach() + gumbel_like(logits)).argmax(dim=3)
+        return image, tokens.flatten(1)
 
 
 # The classes that a dVAE is built of.

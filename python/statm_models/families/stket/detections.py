@@ -41,7 +41,11 @@ class Detections:
             x = x if isinstance(x, Tensor) else torch.tensor(x)
             if name in _INTEGERS and x.is_floating_point() and x.numel():
                 raise TypeError(f"{name} must hold integers, got {x.dtype}")
-            setattr(self, name, x.long() if name in _INTEGERS else x if x.is_floating_point() else x.float())
+            if name in _INTEGERS:
+                x = x.long()
+            elif not x.is_floating_point():
+                x = x.float()
+            setattr(self, name, x)
         if not self.pairs.numel():
             self.pairs = self.pairs.reshape(0, 2)
         expect_shape("boxes", self.boxes, "KC", (None, 4))
@@ -52,8 +56,10 @@ class Detections:
             if (x := getattr(self, name)) is not None:
                 expect_shape(name, x, axes, (len(self.boxes), None)[: len(axes)])
 
-    def tensors(self) -> dict[str, Any]:
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that are not None, by name."""
         return {field.name: x for field in fields(self) if (x := getattr(self, field.name)) is not None}
 
     def to(self, *arguments: Any, **keywords: Any) -> "Detections":
+        """A copy with `Tensor.to` applied to every field. Those that hold integers stay int64."""
         return Detections(**{name: x.to(*arguments, **keywords) for name, x in self.tensors().items()})

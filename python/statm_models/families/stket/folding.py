@@ -1,6 +1,6 @@
 """A copy of a model for inference, in which each projection's two affine maps are multiplied into one.
 
-The copy shares no tensor with the model and lacks the factors, so no edit of either can leave a product out of date.
+The copy shares no tensor with the model and lacks the two maps, so no edit can leave a folded weight out of date.
 """
 
 import copy
@@ -25,6 +25,7 @@ def folded(model: Model) -> Model:
         )
     with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
         stacks = {id(stack): _folded_stack(stack) for stack in model.modules() if isinstance(stack, Stack)}
+    # With this memo, deepcopy puts each folded stack in the place of its original.
     return copy.deepcopy(model, memo=stacks).eval().requires_grad_(False)
 
 

@@ -33,7 +33,7 @@ def read_glove(path: Path, config: STKETConfig) -> list[Tensor | None]:
 
 @torch.no_grad()
 def start_from_glove(model: STKET, vectors: list[Tensor | None]) -> None:
-    """A class without a vector keeps its random start."""
+    """Copy the vectors of `read_glove` into the class embeddings. A class without one keeps its random values."""
     tables = (
         model.pairs.person_embedding.weight[1:],
         model.pairs.object_embedding.weight[1:],

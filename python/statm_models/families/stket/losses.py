@@ -17,7 +17,13 @@ GROUPS = ("attention", "spatial", "contact")
 def predicate_losses(
     logits: Mapping[str, Tensor], targets: Sequence[Tensor | np.ndarray], counts: list[int], config: STKETConfig
 ) -> dict[str, Tensor]:
-    """Three for each output, named such as "sta/contact"."""
+    """A loss for each output and each group of predicates, named such as "sta/contact".
+
+    Args:
+        logits: by output, each [rows, predicates].
+        targets: for each video, multi-hot [its rows, predicates].
+        counts: the rows of each video.
+    """
     if len(targets) != len(counts):
         raise ValueError(f"there are {len(counts)} videos, but targets for {len(targets)}")
     stacked = torch.stack(list(logits.values()))
@@ -26,20 +32,29 @@ def predicate_losses(
     for target, count in zip(tensors, counts, strict=True):
         expect_shape("targets", target, "RP", (count, stacked.shape[2]))
     sizes = list(config.predicates)
-    attention, *others = zip(stacked.split(sizes, dim=2), torch.cat(tensors).split(sizes, dim=1), strict=True)
-    per_row = [-(attention[0].log_softmax(dim=2) * attention[1]).sum(dim=2)]
-    per_row += [(_margin if config.loss == "margin" else _cross_entropy)(*pair) for pair in others]
-    means = (torch.stack(per_row, dim=1) * _shares(counts, stacked)).sum(dim=2)
+    attention, spatial, contact = stacked.split(sizes, dim=2)
+    true_attention, true_spatial, true_contact = torch.cat(tensors).split(sizes, dim=1)
+    multi_label_loss = _margin if config.loss == "margin" else _cross_entropy
+    per_row = [
+        -(attention.log_softmax(dim=2) * true_attention).sum(dim=2),
+        multi_label_loss(spatial, true_spatial),
+        multi_label_loss(contact, true_contact),
+    ]
+    means = (torch.stack(per_row, dim=1) * _row_weights(counts, stacked)).sum(dim=2)  # [outputs, groups]
     return {f"{name}/{group}": means[i, j] for i, name in enumerate(logits) for j, group in enumerate(GROUPS)}
 
 
 def object_loss(logits: Tensor, labels: Sequence[Tensor]) -> Tensor:
-    per_box = functional.cross_entropy(logits, torch.cat([x.to(logits.device) for x in labels]), reduction="none")
-    return (per_box * _shares([len(x) for x in labels], per_box)).sum()
+    """The cross-entropy of the classifier's logits, [boxes, classes], with each video's `labels`."""
+    all_labels = torch.cat([x.to(logits.device) for x in labels])
+    per_box = functional.cross_entropy(logits, all_labels, reduction="none")
+    return (per_box * _row_weights([len(x) for x in labels], per_box)).sum()
 
 
-def _shares(counts: list[int], like: Tensor) -> Tensor:
-    return on_device(1 / (np.repeat(counts, counts) * len(counts)), like.device).to(like.dtype)
+def _row_weights(counts: list[int], like: Tensor) -> Tensor:
+    """Weights that turn a sum over rows into a mean within each video, and then over the videos."""
+    weights = 1 / (np.repeat(counts, counts) * len(counts))
+    return on_device(weights, like.device).to(like.dtype)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
@@ -48,6 +63,6 @@ def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 
 def _margin(logits: Tensor, target: Tensor) -> Tensor:
     """Over every pair of a predicate that holds and one that does not. Probabilities never clear the margin of 1."""
-    shares = logits.sigmoid()
-    shortfall = 1 - shares[..., None] + shares[..., None, :]
+    probs = logits.sigmoid()
+    shortfall = 1 - probs[..., None] + probs[..., None, :]
     return (shortfall * target[:, :, None] * (1 - target[:, None])).sum(dim=(2, 3)) / target.shape[1]

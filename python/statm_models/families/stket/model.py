@@ -18,11 +18,11 @@ from statm_models.families.stket.knowledge import Knowledge, likely_causes
 from statm_models.families.stket.layers import Stack
 from statm_models.families.stket.losses import object_loss, predicate_losses
 from statm_models.families.stket.pairs import PairEncoder
-from statm_models.families.stket.rows import joined, rows_of
+from statm_models.families.stket.rows import concatenated, rows_of
 
 
 class Relations(NamedTuple):
-    """Rows are all the videos' pairs, in order."""
+    """What STKET returns. Rows are all the videos' pairs, in order."""
 
     scores: Tensor  # [rows, predicates]: logits for attention, and then probabilities
     counts: list[int]  # the rows of each video
@@ -32,13 +32,19 @@ class Relations(NamedTuple):
 
 
 class STKET(nn.Module):
+    """STKET (Pu et al., 2024) scores the predicates between each frame's person and its objects, from `Detections`."""
+
     def __init__(self, config: STKETConfig) -> None:
         super().__init__()
-        self.config, dim = config, config.dim
-        self.pairs, self.classifier = PairEncoder(config), ObjectClassifier(config)
-        self.skel, self.skel_knowledge = Stack(config, config.skel_layers), Knowledge(config, temporal=False)
+        self.config = config
+        dim = config.dim
+        self.pairs = PairEncoder(config)
+        self.classifier = ObjectClassifier(config)
+        self.skel = Stack(config, config.skel_layers)
+        self.skel_knowledge = Knowledge(config, temporal=False)
         if config.tkel_layers:
-            self.tkel, self.tkel_knowledge = Stack(config, config.tkel_layers, 2), Knowledge(config, temporal=True)
+            self.tkel = Stack(config, config.tkel_layers, positions=2)
+            self.tkel_knowledge = Knowledge(config, temporal=True)
         if config.sta_layers:
             self.sta = Stack(config, config.sta_layers, config.window, config.sta_feed_forward)
             self.merge = Linear(2 * dim, dim) if config.sta_input == "concat" and config.tkel_layers else None
@@ -50,37 +56,60 @@ class STKET(nn.Module):
         if torch.compiler.is_exporting():
             raise NotImplementedError("STKET cannot be exported: it groups rows on the host, by the detections' values")
         videos = [videos] if isinstance(videos, Detections) else videos
-        config, like, rows = self.config, next(self.parameters()), rows_of(videos, self.config)
-        device, previous = like.device, groups.neighbours(rows, config)
+        config = self.config
+        like = next(self.parameters())
+        device = like.device
+        rows = rows_of(videos, config)
+        previous = groups.neighbours(rows, config)
         labels = on_device(rows.label, device)
-        hidden = {"pair": self.pairs(joined(videos, "features", like), joined(videos, "union_features", like), rows)}
+        hidden = {
+            "pair": self.pairs(
+                concatenated(videos, "features", like), concatenated(videos, "union_features", like), rows
+            )
+        }
 
         if config.spatial_knowledge:
             hidden["skel_knowledge"] = self.skel_knowledge(labels)
-        x = hidden["skel"] = self.skel(hidden["pair"], groups.frames(rows, device), hidden.get("skel_knowledge"))
+        x = self.skel(hidden["pair"], groups.frames(rows, device), hidden.get("skel_knowledge"))
+        hidden["skel"] = x
         logits = {"skel": self.heads["skel"](x)}
+        last = "skel"
+
         if config.tkel_layers:
-            (windows, earlier), knowledge = groups.windows(rows, device), None
+            windows, in_earlier_frame = groups.windows(rows, device)
+            knowledge = None
             if config.temporal_knowledge:
                 assert windows.members is not None
-                held = likely_causes(logits["skel"], config)
-                # One call gives each token's knowledge, and then what each row's previous occurrence foresees for it.
-                before = on_device(np.where(previous < 0, np.arange(len(x)), previous), device)
-                embedded = self.tkel_knowledge(
-                    labels[torch.cat([windows.members, before])],
-                    torch.cat([held[windows.members] & earlier[:, None], held[before]]),
+                knowledge, hidden["tkel_knowledge"] = self._temporal_knowledge(
+                    logits["skel"], labels, windows.members, in_earlier_frame, previous
                 )
-                knowledge, hidden["tkel_knowledge"] = embedded.split([len(earlier), len(x)])
             hidden["tkel"] = self.tkel(x, windows, knowledge)
+            last = "tkel"
+
         if config.sta_layers:
             if config.tkel_layers:
                 x = (x + hidden["tkel"]) / 2 if self.merge is None else self.merge(torch.cat([x, hidden["tkel"]], 1))
             hidden["sta"] = self.sta(x, groups.chains(rows, previous, config, device))
+            last = "sta"
 
-        for name in [name for name in hidden if name not in ("pair", "skel")]:
-            logits[name] = self.heads[name.removesuffix("_knowledge")](hidden[name])
-        last = "sta" if config.sta_layers else "tkel" if config.tkel_layers else "skel"
+        for name, output in hidden.items():
+            if name not in ("pair", "skel"):
+                logits[name] = self.heads[name.removesuffix("_knowledge")](output)
         return Relations(self.scores_from(logits[last]), rows.counts, logits, hidden)
+
+    def _temporal_knowledge(
+        self, skel_logits: Tensor, labels: Tensor, members: Tensor, in_earlier_frame: Tensor, previous: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's knowledge, [tokens, dim]; and what each row's previous occurrence foresees, [rows, dim]."""
+        held = likely_causes(skel_logits, self.config)
+        previous_or_own = on_device(np.where(previous < 0, np.arange(len(labels)), previous), labels.device)
+        # Both come from one call.
+        embedded = self.tkel_knowledge(
+            labels[torch.cat([members, previous_or_own])],
+            torch.cat([held[members] & in_earlier_frame[:, None], held[previous_or_own]]),
+        )
+        by_token, by_row = embedded.split([len(members), len(labels)])
+        return by_token, by_row
 
     def folded(self) -> Self:
         """A faster copy for inference, in which each projection's two affine maps are multiplied into one.
@@ -93,7 +122,9 @@ class STKET(nn.Module):
         return folded(self)
 
     def scores_from(self, logits: Tensor) -> Tensor:
-        logits, attention = logits.to(torch.promote_types(logits.dtype, torch.float32)), self.config.predicates[0]
+        """`Relations.scores` for one of `Relations.logits`: attention stays logits, and the rest get a sigmoid."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        attention, _, _ = self.config.predicates
         return torch.cat([logits[:, :attention], logits[:, attention:].sigmoid()], dim=1)
 
     def losses(self, videos: Sequence[Detections], targets: Sequence[Tensor | np.ndarray]) -> dict[str, Tensor]:
@@ -103,7 +134,8 @@ class STKET(nn.Module):
             videos: with true labels, and the annotated pairs.
             targets: for each video, multi-hot [pairs, predicates].
         """
-        out, config = self(videos), self.config
+        config = self.config
+        out = self(videos)
         supervised = {name: x for name, x in out.logits.items() if config.knowledge_losses or "knowledge" not in name}
         losses = predicate_losses(supervised, targets, out.counts, config)
         if config.protocol != "predcls":

@@ -1,35 +1,47 @@
-"""The query, key and value projections: two affine maps in a row, or their product."""
+"""The query, key and value projections: two affine maps in a row, or both folded into one."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.toolkit import linear
+from statm_kernels.toolkit import Linear, linear
 
 
-def taken(x: Tensor, index: Tensor | None) -> Tensor:
+def select_rows(x: Tensor, index: Tensor | None) -> Tensor:
+    """`x[index]`, or all of `x` for None."""
     return x if index is None else x.index_select(0, index)
 
 
-class Maps(NamedTuple):
-    """second(first(x) + codes[position]); or, with no first map, second(x) + codes[position]."""
+class Affine(NamedTuple):
+    """The arguments of one `linear`."""
 
-    first: tuple[Tensor, Tensor] | None
+    weight: Tensor
+    bias: Tensor
+
+
+class Maps(NamedTuple):
+    """A projection's weights: second(first(x) + codes[position]); or, once folded, second(x) + codes[position]."""
+
+    first: Affine | None
+    # The second map's.
     weight: Tensor
     bias: Tensor
     codes: Tensor | None
 
-    def inner(self, x: Tensor) -> Tensor:
-        return x if self.first is None else linear(x, *self.first)
+    def apply_first(self, x: Tensor) -> Tensor:
+        """The first map of `x`, or `x` itself if there is none."""
+        return x if self.first is None else linear(x, self.first.weight, self.first.bias)
 
     def __call__(self, x: Tensor, index: Tensor | None, positions: Tensor | None) -> Tensor:
         if self.codes is None or positions is None:
-            return taken(linear(self.inner(x), self.weight, self.bias), index)
+            return select_rows(linear(self.apply_first(x), self.weight, self.bias), index)
         if self.first is None:
-            return taken(linear(x, self.weight, self.bias), index) + taken(self.codes, positions)
-        rows, codes = linear(torch.cat([self.inner(x), self.codes]), self.weight).split([len(x), len(self.codes)])
-        return taken(rows, index) + taken(codes + self.bias, positions)
+            return select_rows(linear(x, self.weight, self.bias), index) + select_rows(self.codes, positions)
+        # The map is linear, so rows and codes go through it once each, in one matmul, and are added afterwards.
+        projected = linear(torch.cat([self.apply_first(x), self.codes]), self.weight)
+        rows, codes = projected.split([len(x), len(self.codes)])
+        return select_rows(rows, index) + select_rows(codes + self.bias, positions)
 
 
 class Projection(nn.Module):
@@ -37,7 +49,7 @@ class Projection(nn.Module):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        first = nn.Linear(dim, dim)
+        first = Linear(dim, dim)
         self.first_weight = first.weight
         self.first_bias = first.bias
         bound = (1.5 / dim) ** 0.5  # that of `nn.MultiheadAttention`'s packed weight
@@ -45,7 +57,8 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(dim))
 
     def maps(self, codes: Tensor | None) -> Maps:
-        return Maps((self.first_weight, self.first_bias), self.weight, self.bias, codes)
+        """Its weights, with the stack's position embedding `codes`, [window, dim]."""
+        return Maps(Affine(self.first_weight, self.first_bias), self.weight, self.bias, codes)
 
     def forward(
         self, x: Tensor, index: Tensor | None = None, codes: Tensor | None = None, positions: Tensor | None = None
@@ -75,9 +88,11 @@ class FoldedProjection(nn.Module):
         self.folded_codes = None if codes is None else nn.Parameter(linear(codes, weight))
 
     def maps(self, codes: Tensor | None) -> Maps:
+        """Its weights. It ignores `codes`, as its own are folded in."""
         return Maps(None, self.folded_weight, self.folded_bias, self.folded_codes)
 
     def forward(
         self, x: Tensor, index: Tensor | None = None, codes: Tensor | None = None, positions: Tensor | None = None
     ) -> Tensor:
+        """As `Projection.forward`."""
         return self.maps(codes)(x, index, positions)

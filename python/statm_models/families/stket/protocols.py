@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -29,26 +29,45 @@ class Given(NamedTuple):
 def observe(
     detector: "Detector", frame: Tensor, given: Given | None, protocol: str, training: bool, short_side: int
 ) -> Detections:
-    """One frame's detections, on the CPU. The detector runs in float32, as lower precision changes its choices."""
-    from statm_models.families.stket.detector import union_features
+    """One frame's detections, on the CPU. The detector runs in float32, as lower precision changes its choices.
+
+    Args:
+        frame: uint8 RGB [3, height, width].
+        given: the true boxes. Only testing SGDet needs none.
+        protocol: "predcls", "sgcls" or "sgdet".
+        training: whether the detections are for training.
+        short_side: what the frame's shorter side is resized to.
+    """
+    from statm_models.families.stket.detector import Described, union_features
 
     with torch._C._DisableAutocast():
-        view, scores = detector(frame, short_side), None
+        view = detector(frame, short_side)
+        scores = None
         if protocol == "sgdet" and not training:
             found = detector.detect(view)
-            boxes, probs = found.boxes.cpu().numpy(), found.probs.cpu().numpy()
-            source, probs = merge_detections(boxes, probs, np.zeros(len(boxes), np.int64))
+            boxes = found.boxes.cpu().numpy()
+            source, probs = merge_detections(boxes, found.probs.cpu().numpy(), np.zeros(len(boxes), np.int64))
             labels, scores, pairs = label(probs, np.zeros(len(source), np.int64))
-            found = type(found)(*(x[source] for x in found))
+            found = Described(found.boxes[source], found.features[source], found.probs[source])
         else:
             assert given is not None
             found, labels, places = _true_boxes(detector, view, given, detects=protocol == "sgdet")
-            # The person's pairs come first. In testing SGCls, any box may be taken for the person.
+            # Every two true boxes, with the person's pairs first.
             pairs = places[np.stack(np.triu_indices(len(places), 1), axis=1)]
-            pairs = pairs if protocol == "sgcls" and not training else pairs[: len(places[1:])]
+            if protocol != "sgcls" or training:  # only in testing SGCls may any box be taken for the person
+                pairs = pairs[: len(places[1:])]
         unions = union_features(view.maps, found.boxes, torch.as_tensor(pairs, device=found.boxes.device), view.scale)
-    arrays: Any = np.zeros(len(labels), np.int64), labels, pairs, scores, found.probs
-    return Detections(found.features, unions, found.boxes, *arrays).to("cpu")
+    detections = Detections(
+        features=found.features,
+        union_features=unions,
+        boxes=found.boxes,
+        box_frame=torch.zeros(len(labels), dtype=torch.int64),
+        labels=torch.tensor(labels),
+        pairs=torch.tensor(pairs),
+        object_scores=None if scores is None else torch.tensor(scores),
+        detector_probs=found.probs,
+    )
+    return detections.to("cpu")
 
 
 def _true_boxes(
@@ -59,40 +78,55 @@ def _true_boxes(
         return detector.describe(view, torch.tensor(given.boxes)), given.labels, np.arange(len(given.boxes))
     found = detector.detect(view)
     labels, places = assign(found.boxes.cpu().numpy(), given.boxes, given.labels)
+    # True boxes that the detector missed are added after its own.
     missed = places < 0
     places[missed] = len(labels) + np.arange(missed.sum())
     added = detector.describe(view, torch.tensor(given.boxes[missed]))
-    return type(found)(*map(torch.cat, zip(found, added, strict=True))), np.append(labels, given.labels[missed]), places
+    both = found._make(torch.cat(parts) for parts in zip(found, added, strict=True))
+    return both, np.append(labels, given.labels[missed]), places
 
 
 def in_sequence(frames: Iterable[Detections]) -> Detections:
     """Frames from `observe` as one video. The pairs of each frame's first person come before all others."""
-    parts, later, boxes = [], [], 0
+    parts = []
+    is_later = []
+    box_count = 0
     for number, frame in enumerate(frames):
-        parts.append(replace(frame, box_frame=frame.box_frame + number, pairs=frame.pairs + boxes).tensors())
-        later.append(frame.pairs[:, 0] != frame.pairs[:1, 0])
-        boxes += len(frame.boxes)
+        renumbered = replace(frame, box_frame=frame.box_frame + number, pairs=frame.pairs + box_count)
+        parts.append(renumbered.tensors())
+        persons = frame.pairs[:, 0]
+        is_later.append(persons != persons[:1])
+        box_count += len(frame.boxes)
     video = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    order = torch.cat(later).argsort(stable=True)
-    return Detections(**video | {name: video[name][order] for name in ("pairs", "union_features")})
+    order = torch.cat(is_later).argsort(stable=True)
+    video["pairs"] = video["pairs"][order]
+    video["union_features"] = video["union_features"][order]
+    return Detections(**video)
 
 
 def predict(model: STKET, scenes: Sequence[Scene]) -> list[Graph]:
-    """In SGCls the model labels the boxes and pairs them. Otherwise they come labelled and paired."""
+    """Each scene's graph. In SGCls the model labels the boxes and pairs them; otherwise they come so."""
     videos = [_classified(model, scene) if model.config.protocol == "sgcls" else scene.as_given() for scene in scenes]
     out = model(videos)
-    graphs = []
-    for video, scores in zip(videos, out.scores.cpu().split(out.counts), strict=True):
-        boxes, frames, labels, pairs = (x.numpy() for x in (video.boxes, video.box_frame, video.labels, video.pairs))
-        confidence = None if video.object_scores is None else video.object_scores.numpy()
-        graphs.append(Graph(boxes, frames, labels, pairs, scores.numpy(), confidence))
-    return graphs
+    return [
+        Graph(
+            boxes=video.boxes.numpy(),
+            box_frame=video.box_frame.numpy(),
+            labels=video.labels.numpy(),
+            pairs=video.pairs.numpy(),
+            predicates=scores.numpy(),
+            object_scores=None if video.object_scores is None else video.object_scores.numpy(),
+        )
+        for video, scores in zip(videos, out.scores.cpu().split(out.counts), strict=True)
+    ]
 
 
 def _classified(model: STKET, scene: Scene) -> Detections:
-    probs = model.classifier([scene.detections])[:, 1:].float().softmax(dim=1).cpu().numpy()
-    labels, scores, pairs = map(torch.from_numpy, label(probs, scene.detections.box_frame.numpy(), True))
+    logits = model.classifier([scene.detections])
+    probs = logits[:, 1:].float().softmax(dim=1).cpu().numpy()
+    labelled = label(probs, scene.detections.box_frame.numpy(), thin_duplicates=True)
+    labels, scores, pairs = map(torch.from_numpy, labelled)
     # A held-out training video may have only its annotated pairs. Any other pair would be a miss, and is left out.
     known = scene.pair_rows()
-    pairs = pairs[torch.tensor([frozenset(pair) in known for pair in pairs.tolist()], dtype=torch.bool)]
-    return replace(scene.with_pairs(pairs), labels=labels, object_scores=scores)
+    is_known = torch.tensor([frozenset(pair) in known for pair in pairs.tolist()], dtype=torch.bool)
+    return replace(scene.with_pairs(pairs[is_known]), labels=labels, object_scores=scores)

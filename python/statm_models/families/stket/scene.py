@@ -20,12 +20,15 @@ from statm_models.util.files import NPY_ERRORS, atomic, errors_named
 FORMAT_VERSION = 1
 MAX_BYTES = 8 << 30
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, RuntimeError)
-_TRUE = ("boxes", "box_frame", "labels", "pairs")
+_TRUTH_FIELDS = ("boxes", "box_frame", "labels", "pairs")
 
 
 @dataclass
 class Scene:
-    """The pairs of `detections` may be more than the model is given: the annotated ones come first."""
+    """One video's detections, and its true graph if that is known.
+
+    The pairs of `detections` may be more than the model is given: the annotated ones come first.
+    """
 
     detections: Detections
     truth: Graph | None = None
@@ -37,7 +40,7 @@ class Scene:
         return {frozenset(pair): row for row, pair in enumerate(self.detections.pairs.tolist())}
 
     def with_pairs(self, pairs: Tensor) -> Detections:
-        """Of the pairs that have union features, these. The two boxes of a pair may come in either order."""
+        """The detections with only these `pairs`, [R, 2]. Each needs union features, with its boxes in either order."""
         found = self.detections
         if torch.equal(pairs, found.pairs[: len(pairs)]):
             index: slice | list[int] = slice(len(pairs))
@@ -51,25 +54,30 @@ class Scene:
         return Detections(**found.tensors() | {"pairs": pairs, "union_features": found.union_features[index]})
 
     def annotated(self) -> tuple[Detections, Tensor]:
-        """What training takes."""
+        """What training takes: the detections with their annotated pairs, and multi-hot targets [pairs, predicates]."""
         if self.truth is None or not self.aligned:
             raise ValueError("training needs targets for the pairs of the detections themselves")
-        return self.with_pairs(self.detections.pairs[: len(self.truth.pairs)]), torch.tensor(self.truth.predicates)
+        annotated_pairs = self.detections.pairs[: len(self.truth.pairs)]
+        return self.with_pairs(annotated_pairs), torch.tensor(self.truth.predicates)
 
     def as_given(self) -> Detections:
-        """What PredCls and SGDet are tested on."""
-        return self.annotated()[0] if self.truth is not None and self.aligned else self.detections
+        """What PredCls and SGDet are tested on: the annotated pairs if they come first, and otherwise all."""
+        if self.truth is None or not self.aligned:
+            return self.detections
+        detections, _ = self.annotated()
+        return detections
 
 
 def write_scene(scene: Scene, path: Path) -> None:
-    """Union features are most of the bytes, and are stored in half precision where they fit."""
+    """Write an .npz file. Union features are most of its bytes, and are stored in half precision where they fit."""
     arrays = {name: x.cpu() for name, x in scene.detections.tensors().items()}
     if (half := arrays["union_features"].half()).isfinite().all():
         arrays["union_features"] = half
     stored: dict[str, Any] = {name: x.numpy() for name, x in arrays.items()} | {"format_version": FORMAT_VERSION}
     if scene.truth is not None:
         stored["targets"] = scene.truth.predicates
-        stored |= {} if scene.aligned else {f"true_{name}": getattr(scene.truth, name) for name in _TRUE}
+        if not scene.aligned:
+            stored |= {f"true_{name}": getattr(scene.truth, name) for name in _TRUTH_FIELDS}
     with atomic(path) as partial, partial.open("wb") as file:
         np.savez(file, **stored)
 
@@ -86,6 +94,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_scene(path: Path, config: STKETConfig) -> Scene:
+    """Read an .npz file of detections and targets. A ValueError names the file and what is wrong with it."""
     arrays = _read_arrays(path)
     with errors_named(path):
         return _scene(_with_empty_lists_shaped(arrays, config), config)
@@ -113,7 +122,7 @@ def _scene(arrays: Mapping[str, np.ndarray], config: STKETConfig) -> Scene:
     aligned = "true_pairs" not in arrays
     targets = arrays["targets"]
     if aligned:
-        given = {name: getattr(detections, name).numpy() for name in _TRUE}
+        given = {name: getattr(detections, name).numpy() for name in _TRUTH_FIELDS}
         given["pairs"] = given["pairs"][: len(targets)]
     else:
         given = _separate_truth(arrays, config)
@@ -127,7 +136,7 @@ def _scene(arrays: Mapping[str, np.ndarray], config: STKETConfig) -> Scene:
 
 
 def _separate_truth(arrays: Mapping[str, np.ndarray], config: STKETConfig) -> dict[str, np.ndarray]:
-    truth = {name: arrays[f"true_{name}"] for name in _TRUE}
+    truth = {name: arrays[f"true_{name}"] for name in _TRUTH_FIELDS}
     count = len(truth["boxes"])
     shapes = {"boxes": (count, 4), "box_frame": (count,), "labels": (count,), "pairs": (len(truth["pairs"]), 2)}
     for name, shape in shapes.items():

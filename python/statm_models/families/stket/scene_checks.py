@@ -26,13 +26,17 @@ def training_example(file: Path, config: STKETConfig) -> tuple[Detections, Tenso
     with errors_named(file):
         video, targets = scene.annotated()
         _expect_fit(video, config, classifies=config.protocol != "predcls")
-        if (targets[:, : config.predicates[0]].sum(dim=1) != 1).any():
+        attention_predicates, _, _ = config.predicates
+        if (targets[:, :attention_predicates].sum(dim=1) != 1).any():
             raise ValueError("targets must have exactly one attention predicate for each pair")
     return video, targets
 
 
 def count_true_triplets(file: Path, config: STKETConfig, all_pairs: bool) -> int:
-    """Raises unless the file can be scored. With `all_pairs`, SGCls must be free to pair any two boxes of a frame."""
+    """How many triplets hold in that file. It raises unless the file can be scored.
+
+    With `all_pairs`, SGCls must be free to pair any two boxes of a frame.
+    """
     scene = read_scene(file, config)
     with errors_named(file):
         if config.protocol == "sgcls":
@@ -48,7 +52,8 @@ def count_true_triplets(file: Path, config: STKETConfig, all_pairs: bool) -> int
 
 def check_each(files: Sequence[Path], check: Callable[[Path], Result]) -> list[Result]:
     """What `check` returns for each file. Those for which it raises are named together."""
-    results, errors = [], []
+    results = []
+    errors = []
     for file in tracked(files, "Checking the detections", len(files)):
         try:
             results.append(check(file))
@@ -78,7 +83,8 @@ def _expect_finite(name: str, x: Tensor) -> None:
 
 
 def _expect_all_pairs(scene: Scene) -> None:
-    frames, known = scene.detections.box_frame.numpy(), scene.pair_rows()
+    frames = scene.detections.box_frame.numpy()
+    known = scene.pair_rows()
     for frame in np.unique(frames):
         for pair in combinations(np.flatnonzero(frames == frame).tolist(), 2):
             if frozenset(pair) not in known:

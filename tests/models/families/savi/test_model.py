@@ -138,7 +138,7 @@ def test_masks_start_slots_and_an_empty_one_is_absent(scenes):
 
 
 def test_inference_memory_grows_only_with_the_outputs(monkeypatch):
-    monkeypatch.setattr("statm_models.tracking.tracker._ENCODED_PIXELS", {"cpu": 2 * 32 * 32})
+    monkeypatch.setattr("statm_models.tracking.tracker._ENCODED_PIXELS_CPU", 2 * 32 * 32)
     monkeypatch.setattr("statm_kernels.layers.mixture_decoder._CHUNK_PIXELS", {"cpu": 16 * 32 * 32})
     model, sizes = create("statm_savi_small", size=32, dim=8, qkv_dim=8, capacity=2), [(3, 2, 15), (6, 12, 15)]
     inputs = [(torch.rand(b, t, 3, 32, 32), torch.rand(b, n, 4).sort(2).values) for b, t, n in sizes]

@@ -20,7 +20,7 @@ def case(monkeypatch):
     draws = (-(-uniforms.log()).log()).flatten(0, 1).repeat(3, 1, 1, 1).split(1)
     monkeypatch.setattr(dvae, "gumbel_like", lambda _, draws=iter(draws): next(draws))  # noqa: B008
     monkeypatch.setattr(torch, "randn", lambda *_, **__: case.tensor("in/slot_noise"))
-    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS_CPU", 1)
     return case
 
 
@@ -105,7 +105,7 @@ def plain_loss(model, video):
 
 
 def test_training_takes_under_half_the_plain_forms_memory(monkeypatch):
-    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr("statm_models.families.steve.model._CHUNK_LOGITS_CPU", 1)
     model, video = create("steve", **SMALL_STEVE | {"vocabulary": 4096}), torch.rand(4, 3, 3, 32, 32)
     calls = lambda: sum(model.losses(video, 1.0).values()).backward(), lambda: plain_loss(model, video).backward()
     ours, plain = (peak_bytes(call, torch.device("cpu")) for call in calls)
