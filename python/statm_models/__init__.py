@@ -1,15 +1,17 @@
 """Models built on `statm_kernels`, with their weights, data, metrics and training."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from statm_models.commands.create import create as create
     from statm_models.commands.evaluate import evaluate as evaluate
     from statm_models.commands.extract import extract as extract
     from statm_models.commands.graph import scene_graphs as scene_graphs
     from statm_models.commands.load import load as load
     from statm_models.commands.load_weights import load_weights as load_weights
     from statm_models.commands.predict import predict as predict
+    from statm_models.commands.save import save as save
     from statm_models.commands.segment import segment as segment
     from statm_models.commands.train import train as train
     from statm_models.data.scenes import moving_shapes as moving_shapes
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
     from statm_models.metrics.ari import ari as ari
     from statm_models.metrics.ari import fg_ari as fg_ari
     from statm_models.metrics.iou import miou as miou
-    from statm_models.presets import create as create
-    from statm_models.storage.checkpoint import save as save
 
 # The rest need the extra [train], so a star import leaves them out.
 __all__ = [
@@ -36,11 +36,11 @@ __all__ = [
 ]
 
 # Imported on first use, so that `statm --help` does not wait for torch, and models need no training stack.
-_HOMES = {
+_MODULE_OF = {
     "DamagedVideoWarning": "data.video",
     "Detections": "families.stket.detections",
     "ari": "metrics.ari",
-    "create": "presets",
+    "create": "commands.create",
     "evaluate": "commands.evaluate",
     "extract": "commands.extract",
     "fg_ari": "metrics.ari",
@@ -50,18 +50,18 @@ _HOMES = {
     "moving_shapes": "data.scenes",
     "predict": "commands.predict",
     "read_video": "data.video",
-    "save": "storage.checkpoint",
+    "save": "commands.save",
     "scene_graphs": "commands.graph",
     "segment": "commands.segment",
     "train": "commands.train",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return list(_HOMES)
+    return list(_MODULE_OF)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# By the module that each package installs.
+# The packages of the extra [train], by the module that each installs.
 _TRAIN_EXTRA = {"PIL": "pillow", "google_crc32c": "google-crc32c", "yaml": "pyyaml"} | {
     name: name
     for name in "av lightning matplotlib msgpack pydantic rich safetensors scipy tensorboard torchmetrics typer".split()  # noqa: SIM905
@@ -26,7 +26,8 @@ def _say(message: object) -> None:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Report bad input and a missing extra without a traceback, and warnings without their source line."""
-    log, notices = logging.getLogger("statm_models"), _Notices()
+    log = logging.getLogger("statm_models")
+    notices = _Notices()
     log.setLevel(logging.INFO)
     log.addHandler(notices)
     try:

@@ -1,6 +1,5 @@
 """`statm eval`."""
 
-import inspect
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,9 +15,9 @@ from statm_models.cli.options import (
     Protocol,
     Slots,
     Workers,
-    given,
     parse_overrides,
     print_json,
+    without_none,
 )
 
 
@@ -53,19 +52,33 @@ def evaluate(
 ) -> None:
     """Score checkpoints on every video of a split."""
     changes = parse_overrides(overrides, capacity, protocol=protocol)
-    options = given(split=split, frames=frames, skip_first=skip_first or None, detector=detector, cache=cache)
-    options |= given(clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission)
+    options = without_none(split=split, frames=frames, skip_first=skip_first or None, detector=detector, cache=cache)
+    options |= without_none(
+        clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission
+    )
     options = parse_overrides(option, **options)
 
-    from statm_models.commands.evaluate import evaluate
+    from statm_models.commands.evaluate import evaluate, expect_family_options
 
-    for name in options.keys() & inspect.signature(evaluate).parameters.keys():
-        raise ValueError(f"{name} is not an option of a family's evaluation; see --help")
-
-    how: dict[str, Any] = {"device": device, "precision": precision, "batch_size": batch_size, "workers": workers}
-    result = evaluate(checkpoints, data, overrides=changes, plot=plot, **how, **options)
+    expect_family_options(options)
+    result = evaluate(
+        checkpoints,
+        data,
+        overrides=changes,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
+        plot=plot,
+        **options,
+    )
     if as_json:
-        return print_json(result)
+        print_json(result)
+    else:
+        _print_scores(result)
+
+
+def _print_scores(result: dict[str, Any]) -> None:
     errors = result.get("standard_error", {})
     for name, value in result.items():
         if isinstance(value, float):
@@ -78,5 +91,5 @@ def evaluate(
             recalls = (result["by_predicate"][f"{constraint}/R@50"][name] for constraint in ("with", "semi", "no"))
             print(f"  {name:20}", *(f"{recall:.4f}" for recall in recalls), f"of {count:,}")
     if errors:
-        print(f"Means and standard errors over {len(checkpoints)} checkpoints.")
+        print(f"Means and standard errors over {len(result['each'])} checkpoints.")
     print("Protocol", *(f"  {name}: {value}" for name, value in result["protocol"].items()), sep="\n")

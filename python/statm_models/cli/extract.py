@@ -1,7 +1,7 @@
 """`statm extract`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -37,8 +37,18 @@ def extract(
 
     from statm_models.commands.extract import extract
 
-    how: dict[str, Any] = {"batch_size": batch_size, "device": device, "precision": precision, "workers": workers}
-    result = extract(checkpoint, out, data=data, slots=slots, splits=split, overrides=changes, **how)
+    result = extract(
+        checkpoint,
+        out,
+        data=data,
+        slots=slots,
+        splits=split,
+        batch_size=batch_size,
+        device=device,
+        precision=precision,
+        workers=workers,
+        overrides=changes,
+    )
     if as_json:
         print_json(result)
     else:

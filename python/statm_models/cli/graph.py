@@ -1,7 +1,7 @@
 """`statm graph`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -29,8 +29,18 @@ def graph(
 
     from statm_models.commands.graph import scene_graphs
 
-    how: dict[str, Any] = {"fps": fps, "constraint": constraint, "device": device, "precision": precision}
-    result = scene_graphs(checkpoint, video, out, detector=detector, boxes=boxes, overrides=changes, **how)
+    result = scene_graphs(
+        checkpoint,
+        video,
+        out,
+        detector=detector,
+        boxes=boxes,
+        fps=fps,
+        constraint=constraint,
+        device=device,
+        precision=precision,
+        overrides=changes,
+    )
     if as_json:
         print_json(result)
     else:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -19,28 +20,37 @@ Overrides = Annotated[
 ]
 
 
-def parse_overrides(pairs: list[str] | None, capacity: str | None = None, **named: Any) -> dict[str, Any]:
-    """Values are YAML, such as 6, 2e-4, true, null or [flow,depth]. `named` are options that stand for a setting."""
+def parse_overrides(pairs: list[str] | None, capacity: str | None = None, **named: object) -> dict[str, Any]:
+    """Each NAME=VALUE by its name. Values are YAML, such as 6, 2e-4, true, null or [flow,depth].
+
+    `capacity` and `named` are options that stand for a setting. Those that are None were not given.
+    """
     import yaml
 
-    found = given(**named)
-    for pair in [*(pairs or []), *([] if capacity is None else [f"capacity={capacity}"])]:
+    values = without_none(**named)
+    pairs = list(pairs or [])
+    if capacity is not None:
+        pairs.append(f"capacity={capacity}")
+    for pair in pairs:
         name, _, text = pair.partition("=")
         name = name.strip().replace("-", "_")
         if not (name and text):
             raise ValueError(f"expected NAME=VALUE, got {pair!r}")
-        if name in found:
+        if name in values:
             raise ValueError(f"{name} is given twice")
+        means_none = text == "None" or (name == "capacity" and text == "all")
         try:
-            found[name] = None if text == "None" or (name, text) == ("capacity", "all") else yaml.safe_load(text)
+            values[name] = None if means_none else yaml.safe_load(text)
         except (yaml.YAMLError, RecursionError):
             raise ValueError(f"the value in {pair!r} cannot be read") from None
-    return found
+    return values
 
 
-def given(**options: Any) -> dict[str, Any]:
+def without_none(**options: object) -> dict[str, Any]:
+    """The options that the user gave."""
     return {name: value for name, value in options.items() if value is not None}
 
 
-def print_json(result: dict[str, Any]) -> None:
+def print_json(result: Mapping[str, object]) -> None:
+    """Print a command's result as one line of strict JSON."""
     print(json.dumps(result, default=str, allow_nan=False))

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -26,24 +26,35 @@ def segment(
     as_json: Json = False,
 ) -> None:
     """Track a video's objects, and write an overlay video, masks and slots."""
-    changes, hints = parse_overrides(overrides, capacity), _boxes(box, boxes)
+    changes = parse_overrides(overrides, capacity)
+    first_boxes = _parse_boxes(box, boxes)
 
     from statm_models.commands.segment import segment
 
-    how: dict[str, Any] = {"masks": masks, "attention": attention, "device": device, "precision": precision}
-    if clash := changes.keys() & {*how, "boxes", "checkpoint", "video", "out"}:
-        raise ValueError(f"{min(clash)} is an option of this command, and not a setting of the model")
-    result = segment(checkpoint, video, out, boxes=hints, **how, **changes)
+    result = segment(
+        checkpoint,
+        video,
+        out,
+        boxes=first_boxes,
+        masks=masks,
+        attention=attention,
+        device=device,
+        precision=precision,
+        overrides=changes,
+    )
     if as_json:
         print_json(result)
     else:
         print(f"Wrote {result['frames']:,} frames with {result['slots']} slots to {result['folder']}")
 
 
-def _boxes(texts: list[str] | None, file: Path | None) -> Any:
+def _parse_boxes(texts: list[str] | None, file: Path | None) -> list[list[float]] | None:
+    """From --box or --boxes. `segment` checks their shape and range."""
     if texts and file:
         raise ValueError("give --box or --boxes, not both")
     try:
-        return json.loads(file.read_bytes()) if file else [list(map(float, x.split(","))) for x in texts or []] or None
+        if file:
+            return json.loads(file.read_bytes())
+        return [[float(number) for number in text.split(",")] for text in texts] if texts else None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file or '--box'}: not (top, left, bottom, right) as numbers ({error})") from None

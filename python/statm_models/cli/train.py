@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -44,22 +44,32 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it. For several GPUs, start it with torchrun."""
-    of_families = {"slots": slots, "protocol": protocol, "detector": detector, "glove": glove}
-    settings = parse_overrides(
-        overrides, steps=steps, batch_size=batch_size, seed=seed, precision=precision, **of_families
+    changes = parse_overrides(
+        overrides,
+        steps=steps,
+        batch_size=batch_size,
+        seed=seed,
+        precision=precision,
+        slots=slots,
+        protocol=protocol,
+        detector=detector,
+        glove=glove,
     )
 
     from statm_models.commands.train import train
-    from statm_models.presets import expect_known, preset_named
 
-    expect_known(preset, settings, *preset_named(preset))
-    how: dict[str, Any] = {
-        "device": device,
-        "accumulate": accumulate,
-        "workers": workers,
-        "checkpoint_every": checkpoint_every,
-    }
-    run = train(preset, data, out, weights=weights, cache=cache, **how, **settings)
+    run = train(
+        preset,
+        data,
+        out,
+        weights=weights,
+        device=device,
+        accumulate=accumulate,
+        workers=workers,
+        checkpoint_every=checkpoint_every,
+        cache=cache,
+        overrides=changes,
+    )
     if os.environ.get("RANK", "0") == "0":
         if as_json:
             print_json(dataclasses.asdict(run))

@@ -1,1 +1,1 @@
-"""What the `statm` command does, as functions."""
+"""The package's entry points, a file for each: those of the `statm` command, and create, load and save."""

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from statm_kernels.toolkit import expect_choice
-from statm_models.commands.load import load_detector, load_kind
+from statm_models.commands.load import load_kind
+from statm_models.commands.overrides import Overrides
 from statm_models.data.video import Frame, count_frames, iter_frames
 from statm_models.families.stket.config import STKETConfig
 from statm_models.families.stket.detections import Detections
+from statm_models.families.stket.detector_file import load_detector
 from statm_models.families.stket.drawing import drawn
 from statm_models.families.stket.folding import folded_if_unmodified
 from statm_models.families.stket.given_boxes import expect_boxes_in_video, read_boxes
@@ -31,6 +33,8 @@ FORMAT_VERSION = 1
 # About that of Action Genome's annotated frames.
 DEFAULT_FPS = 1.0
 _CHUNK_FRAMES = 64
+# Among the groups of predicates: attention, spatial and contact.
+_SPATIAL_GROUP = 1
 
 
 def scene_graphs(
@@ -44,7 +48,7 @@ def scene_graphs(
     constraint: str = "with",
     device: str | None = None,
     precision: str = "float32",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides | None = None,
 ) -> dict[str, Any]:
     """Write `graphs.json`, and a picture of each sampled frame, into the new folder `out`. Returns a summary.
 
@@ -57,8 +61,9 @@ def scene_graphs(
     expect_choice("constraint", constraint, CONSTRAINTS)
     if fps is not None and not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, got {fps}")
-    target, folder = device_named(device), Path(out or f"{existing(video).resolve().stem}-graphs")
-    model = load_kind(checkpoint, STKET, **overrides or {})
+    target = device_named(device)
+    folder = Path(out or f"{existing(video).resolve().stem}-graphs")
+    model = load_kind(checkpoint, STKET, overrides)
     config = model.config
     expect_detector_fits(config)
     if boxes is None and config.protocol != "sgdet":
@@ -85,8 +90,8 @@ def scene_graphs(
                     frame.pixels,
                     given[number] if given else None,
                     config.protocol,
-                    False,
-                    config.short_side,
+                    training=False,
+                    short_side=config.short_side,
                 )
                 for number, frame in chunk
             ]
@@ -107,7 +112,9 @@ def scene_graphs(
 def _sampled(
     video: str | os.PathLike[str], given: Mapping[int, Given] | None, fps: float | None
 ) -> Iterator[tuple[int, Frame]]:
-    start, last_period = None, -1
+    """The first frame in each period of 1 / `fps` seconds, with its number. With boxes, only of their frames."""
+    start = None
+    last_period = -1
     for number, frame in enumerate(tracked(iter_frames(video), "Reading the video", count_frames(video))):
         if given is None or number in given:
             if fps is not None and frame.seconds is not None:
@@ -120,8 +127,9 @@ def _sampled(
 
 
 def _described(graph: Graph, frame: int, constraint: str, config: STKETConfig) -> dict[str, Any]:
-    """Relations name their two objects by their place in the frame's list. They are ordered by falling score."""
-    boxes, rows = np.flatnonzero(graph.box_frame == frame), graph.pair_frame == frame
+    """One frame's JSON. Relations name their two objects by their place in the frame's list. The best come first."""
+    boxes = np.flatnonzero(graph.box_frame == frame)
+    rows = graph.pair_frame == frame
     confidence = np.ones(len(graph.boxes)) if graph.object_scores is None else graph.object_scores
     shares, allowed = candidates(graph._replace(predicates=graph.predicates[rows]), config.predicates)
     objects = [
@@ -130,9 +138,12 @@ def _described(graph: Graph, frame: int, constraint: str, config: STKETConfig) -
     ]
     relations = []
     for row, predicate in np.argwhere(allowed[CONSTRAINTS.index(constraint)]):
-        pair, group = graph.pairs[rows][row], int(np.cumsum(config.predicates).searchsorted(predicate, "right"))
+        pair = graph.pairs[rows][row]
+        group = int(np.cumsum(config.predicates).searchsorted(predicate, "right"))
         person, other = boxes.searchsorted(pair).tolist()
-        ends = {"subject": other, "object": person} if group == 1 else {"subject": person, "object": other}
+        # A spatial predicate says where the object is, as in "the cup is in front of the person".
+        subject, target = (other, person) if group == _SPATIAL_GROUP else (person, other)
+        ends = {"subject": subject, "object": target}
         score = float(shares[row, predicate] * confidence[pair].prod())
         relations.append(ends | {"predicate": config.predicate_labels[predicate], "score": score, "person": person})
     return {"objects": objects, "relations": sorted(relations, key=lambda each: -each["score"])}

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from statm_kernels.toolkit import has_forward_hooks, own_parameters, own_persistent_buffers, submodules
 from statm_models.registry import family_of
 from statm_models.util.validation import validated
 
 # `load` gives float32, which holds every value of these.
-_NARROWER = (torch.float16, torch.bfloat16)
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -44,17 +45,22 @@ def rebuilt(model: nn.Module) -> nn.Module:
 
 
 def _fill(twin: nn.Module, wrapped: nn.Module, path: str, owners: dict[tuple[torch.device, int], str]) -> None:
-    """`owners` holds the name of each tensor met so far, by its place in memory."""
+    """Copy the weights of `wrapped` into `twin`, and raise where the two differ otherwise.
+
+    `owners` holds the name of each tensor met so far, by its place in memory.
+    """
     module = unwrapped(wrapped)
     if type(module) is not type(twin):
         raise ValueError(f"{path} is a {_class_name(module)}, and its config builds a {_class_name(twin)}")
     for each in (wrapped, module):
-        if each._forward_hooks or each._forward_pre_hooks:
+        if has_forward_hooks(each):
             raise ValueError(f"{path} has a forward hook, such as pruning adds, which a file cannot hold")
     _expect_same_attributes(twin, module, path)
 
-    parts, twin_parts = _parts(module), _parts(twin)
-    for name in sorted(parts.keys() ^ twin_parts.keys()):
+    parts = _parts(module)
+    twin_parts = _parts(twin)
+    if differing := parts.keys() ^ twin_parts.keys():
+        name = min(differing)
         raise ValueError(f"{path}.{name} was {'added' if name in parts else 'removed'}")
     if isinstance(twin, nn.Sequential | nn.ModuleDict) and list(parts) != list(twin_parts):
         raise ValueError(f"{path} has its layers in another order than its config builds")
@@ -72,8 +78,12 @@ def _fill(twin: nn.Module, wrapped: nn.Module, path: str, owners: dict[tuple[tor
 
 def _parts(module: nn.Module) -> dict[str, nn.Module | Tensor]:
     """Its own layers and saved tensors. `named_children` would hide a layer that is there twice."""
-    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
-    return {name: part for name, part in (module._modules | module._parameters | buffers).items() if part is not None}
+    parts: dict[str, nn.Module | Tensor | None] = {
+        **submodules(module),
+        **own_parameters(module),
+        **own_persistent_buffers(module),
+    }
+    return {name: part for name, part in parts.items() if part is not None}
 
 
 def _expect_same_attributes(twin: nn.Module, module: nn.Module, path: str) -> None:
@@ -105,7 +115,7 @@ def _copy(twin: Tensor, tensor: Tensor, path: str, owners: dict[tuple[torch.devi
         raise ValueError(f"{path} holds no dense values: its device is {tensor.device} and its layout {tensor.layout}")
     if tensor.shape != twin.shape:
         raise ValueError(f"{path} has shape {list(tensor.shape)}, and its config builds {list(twin.shape)}")
-    if tensor.dtype not in (twin.dtype, *_NARROWER):
+    if tensor.dtype not in (twin.dtype, *_LOW_PRECISION):
         raise ValueError(f"{path} is {tensor.dtype} and would load as {twin.dtype}; convert the model with .float()")
     if tensor.numel() and (owner := owners.setdefault((tensor.device, tensor.data_ptr()), path)) != path:
         raise ValueError(f"{path} is tied to {owner}, and they would load as two")

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from statm_models.commands.load import load_kind
+from statm_models.commands.overrides import Overrides, with_keywords
 from statm_models.data.video import Frame, count_frames, iter_frames
 from statm_models.data.video_writer import video_writer
 from statm_models.tracking.first_masks import MAX_OBJECTS, read_masks
@@ -40,7 +41,8 @@ def segment(
     attention: bool = False,
     device: str | None = None,
     precision: str = "float32",
-    **overrides: Any,
+    overrides: Overrides | None = None,
+    **keywords: object,
 ) -> dict[str, Any]:
     """Write an overlay video, masks and slots into the new folder `out`, in constant memory. Returns its summary.
 
@@ -50,12 +52,15 @@ def segment(
             each grey level or colour marks an object.
         attention: also write the corrector's attention maps.
         overrides: for `load`.
+        keywords: more overrides, so that `capacity=6` is short for `overrides={"capacity": 6}`.
     """
-    target, folder = device_named(device), Path(out or f"{Path(video).resolve().stem}-segmented")
-    model = load_kind(checkpoint, Tracker, **overrides).to(target)
+    overrides = with_keywords(overrides, keywords)
+    target = device_named(device)
+    folder = Path(out or f"{Path(video).resolve().stem}-segmented")
+    model = load_kind(checkpoint, Tracker, overrides).to(target)
     frames = iter_frames(video)
     first = next(frames)
-    hints = _hints(model, boxes, masks, first, target)
+    conditioning = _conditioning(model, boxes, masks, first, target)
     expect_free(folder)
     total = count_frames(video)
     capped = model.predictor.capacity is None and "capacity" not in overrides and (total or math.inf) > MAX_CAPACITY
@@ -64,25 +69,26 @@ def segment(
     frames = tracked(chain([first], frames), "Segmenting", total)
     with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
         writer = _Writer(partial, stack, attention)
-        for chunk, tracks in track_frames(model, frames, hints, attention):
+        for chunk, tracks in track_frames(model, frames, conditioning, attention):
             overflows = writer.frames <= MAX_CAPACITY < writer.frames + len(chunk)
             if capped and overflows and tracks.state.memory is not None:
                 log.warning(f"from here on the memory keeps the last {MAX_CAPACITY:,} frames; --capacity all keeps all")
             writer.add(chunk, tracks, model.masks(tracks)[0])
+        _, height, width = chunk[0].pixels.shape
         summary = {
             "format_version": FORMAT_VERSION,
             "frames": writer.frames,
-            "height": chunk[0].pixels.shape[1],
-            "width": chunk[0].pixels.shape[2],
+            "height": height,
+            "width": width,
             "slots": tracks.slots.shape[2],
-            "boxes": hints["boxes"][0].tolist() if "boxes" in hints else None,
+            "boxes": conditioning["boxes"][0].tolist() if "boxes" in conditioning else None,
             "capacity": model.predictor.capacity,
         }
         (partial / "summary.json").write_text(json.dumps(summary, indent=1))
     return {"folder": str(folder)} | summary
 
 
-def _hints(
+def _conditioning(
     model: Tracker,
     boxes: Sequence[Sequence[float]] | Tensor | None,
     masks: str | os.PathLike[str] | None,
@@ -91,29 +97,32 @@ def _hints(
 ) -> dict[str, Tensor]:
     """The keywords that start the model's slots on the `first` frame."""
     kind = model.config.first_slots
-    hints = {}
+    conditioning = {}
     if masks is not None:
         _, height, width = first.pixels.shape
-        hints["masks"] = read_masks(Path(masks), height, width, model.config.size)[None].to(device)
+        conditioning["masks"] = read_masks(Path(masks), height, width, model.config.size)[None].to(device)
     if boxes is None and masks is None and kind in ("boxes", "centres"):
         log.info("this model starts from boxes and none were given, so its slots start on a 3x3 grid")
         corners = torch.cartesian_prod(*[torch.arange(3) / 3] * 2)
         boxes = torch.cat([corners + 1 / 24, corners + 7 / 24], dim=1)
     if boxes is not None:
         try:
-            hints["boxes"] = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, len(boxes), 4)
+            conditioning["boxes"] = torch.as_tensor(boxes, dtype=torch.float32, device=device).view(1, len(boxes), 4)
         except (ValueError, TypeError, RuntimeError):
             raise ValueError("boxes must be a list of (top, left, bottom, right), four numbers each") from None
         if len(boxes) > MAX_OBJECTS:
             raise ValueError(f"{len(boxes):,} boxes exceed the limit of {MAX_OBJECTS}")
     if kind == "masks" and masks is None:
         raise ValueError("this model starts from the first frame's masks; give them as a PNG")
-    return hints
+    return conditioning
 
 
 class _Writer:
+    """Appends chunks of frames to the output's files, which `stack` closes."""
+
     def __init__(self, folder: Path, stack: ExitStack, attention: bool) -> None:
-        self._masks, self.frames = folder / "masks", 0
+        self.frames = 0
+        self._masks = folder / "masks"
         self._masks.mkdir(parents=True)
         self._overlay = stack.enter_context(video_writer(folder / "overlay.mp4"))
         names = ["slots", "attention"] if attention else ["slots"]
@@ -123,12 +132,10 @@ class _Writer:
         for name, array in self._arrays.items():
             array.extend(getattr(tracks, name)[0].float().cpu().numpy())
         colours = palette(masks.shape[1]).numpy().tobytes()
-        for frame, shares in zip(frames, masks, strict=True):
-            labels = Image.fromarray(enlarged_labels(shares.float(), *frame.pixels.shape[1:]).cpu().numpy())
+        for frame, frame_masks in zip(frames, masks, strict=True):
+            labels = Image.fromarray(enlarged_labels(frame_masks.float(), *frame.pixels.shape[1:]).cpu().numpy())
             labels.putpalette(colours)
             labels.save(self._masks / f"{self.frames:06}.png", bits=8, compress_level=1)
-            self._overlay(
-                frame.pixels // 2 + torch.from_numpy(np.asarray(labels.convert("RGB")) // 2).movedim(2, 0),
-                frame.seconds,
-            )
+            half_colours = torch.from_numpy(np.asarray(labels.convert("RGB")) // 2).movedim(2, 0)
+            self._overlay(frame.pixels // 2 + half_colours, frame.seconds)
             self.frames += 1

@@ -16,13 +16,13 @@ _SLACK = 1 << 22
 
 
 class Budget(TorchFunctionMode):
-    """Allows a number for each byte of the file."""
+    """Within it, the tensors that are made may have one element in all for each byte of the file."""
 
     def __init__(self, file_bytes: int) -> None:
         super().__init__()
         self._left = file_bytes + _SLACK
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in _FACTORIES and args:
             self._left -= math.prod(args if isinstance(args[0], int) else args[0])
             if self._left < 0:

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -19,11 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from statm_models.commands.load import RESULT_NAME
 from statm_models.data.clevrer import Clevrer
 from statm_models.data.clip import Videos
 from statm_models.data.movi import MOVi
-from statm_models.storage.checkpoint import save
+from statm_models.storage.checkpoint_folder import RESULT_NAME
 from statm_models.util.files import (
     NPY_ERRORS,
     atomic,
@@ -42,6 +41,8 @@ PENDING, STORED, UNREADABLE = range(3)
 
 @dataclass(frozen=True)
 class Header:
+    """The content of `slots.json`."""
+
     source: str  # a digest of the models that made the slots
     data: str
     shape: tuple[int, int, int]  # frames, N, D
@@ -59,11 +60,13 @@ class Header:
 
 
 def video_digests(videos: Videos) -> list[str]:
-    """Built-in scenes have no files, and their name says all."""
+    """A digest of each video's content. It is empty for built-in scenes, whose name says all."""
     return videos.digests if isinstance(videos, Clevrer | MOVi) else [""] * len(videos)
 
 
 class SlotStore:
+    """A folder of slots that exists. `writing` makes one."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = existing(folder)
         if not (file := self.folder / "slots.json").exists():
@@ -75,8 +78,8 @@ class SlotStore:
 
     @classmethod
     @contextmanager
-    def writing(cls, folder: Path, header: Header, extractor: torch.nn.Module) -> Iterator["SlotStore"]:
-        """A new store, or the same one half done."""
+    def writing(cls, folder: Path, header: Header, save_extractor: Callable[[Path], None]) -> Iterator["SlotStore"]:
+        """Lock and give a new store, or the same one half done. `save_extractor` writes a checkpoint to its path."""
         if not (folder / "slots.json").exists():
             if folder.is_dir() and any(folder.iterdir()):
                 raise FileExistsError(f"{folder}: is not empty, and holds no slots; choose another output")
@@ -84,25 +87,24 @@ class SlotStore:
             with atomic(folder) as partial:
                 partial.mkdir()
                 _expect_room(partial, header, folder)
-                save(extractor, partial / RESULT_NAME)
+                save_extractor(partial / RESULT_NAME)
                 for split, numbers in header.videos.items():
                     np.lib.format.open_memmap(partial / f"{split}.npy", "w+", np.float32, (len(numbers), *header.shape))
                     np.save(partial / f"{split}.state.npy", np.full(len(numbers), PENDING, np.uint8))
                 (partial / "slots.json").write_text(json.dumps(asdict(header)))
         with locked(folder, "extracting"):
             store = cls(folder)
-            store._adopt(header)
+            store.adopt(header)
             yield store
 
-    def _adopt(self, header: Header) -> None:
+    def adopt(self, header: Header) -> None:
         """Raise unless `header` is this store's. A video with no slots yet may have changed, as by a repair."""
         for name, value in vars(header).items():
             if name != "digests" and getattr(self.header, name) != value:
                 raise FileExistsError(f"{self.folder}: holds other slots, whose {name} differs; choose another output")
         for split, digests in header.digests.items():
-            if (
-                number := self._first_changed(split, dict(zip(header.videos[split], digests, strict=True)))
-            ) is not None:
+            by_number = dict(zip(header.videos[split], digests, strict=True))
+            if (number := self._first_changed(split, by_number)) is not None:
                 raise FileExistsError(
                     f"{self.folder}: holds other slots, since {split} video {number} has changed; choose another output"
                 )
@@ -140,6 +142,7 @@ class SlotStore:
         return content_digest([self.folder / f"{split}.npy", self.folder / f"{split}.state.npy"])
 
     def state(self, split: str) -> np.ndarray:
+        """PENDING, STORED or UNREADABLE for each of the split's videos."""
         if split not in self.header.videos:
             raise ValueError(
                 f"{self.folder}: has no slots of the split {split!r}, only of {', '.join(self.header.videos)}"
@@ -147,6 +150,7 @@ class SlotStore:
         return np.array(self._array(f"{split}.state.npy", "uint8", (len(self.header.videos[split]),)))
 
     def slots(self, split: str) -> np.memmap:
+        """The split's slots, [videos, frames, N, D], mapped read-only."""
         return self._array(f"{split}.npy", "float32", (len(self.header.videos[split]), *self.header.shape))
 
     def rows(self, split: str) -> dict[int, int]:
@@ -156,13 +160,16 @@ class SlotStore:
         return {number: row for row, number in enumerate(self.header.videos[split]) if state[row] == STORED}
 
     def read(self, split: str, row: int, frames: slice) -> Tensor:
+        """Those frames of one video, [frames, N, D]."""
         return torch.tensor(self.slots(split)[row, frames])
 
-    def write(self, split: str, found: dict[int, Tensor | None]) -> None:
-        """By row; None for an unreadable video. Through the file, since a full disk would kill a writer to the map."""
-        slots, state = self.slots(split), self.state(split)
+    def write(self, split: str, by_row: Mapping[int, Tensor | None]) -> None:
+        """Store each row's slots, [frames, N, D]. None marks its video as unreadable."""
+        slots = self.slots(split)
+        state = self.state(split)
+        # Through the file and not the memory map, where a full disk would kill the process.
         with (self.folder / f"{split}.npy").open("r+b") as file:
-            for row, video in found.items():
+            for row, video in by_row.items():
                 state[row] = UNREADABLE if video is None else STORED
                 if video is not None:
                     if not video.isfinite().all():

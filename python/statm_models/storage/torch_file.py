@@ -7,12 +7,12 @@ from pickle import UnpicklingError
 import torch
 from torch import Tensor
 
-from statm_models.commands.load_weights import unwrapped
+from statm_models.storage.state_dicts import without_wrapper_prefix
 from statm_models.util.files import errors_named
 
 
 def is_torch_file(start: bytes) -> bool:
-    """A zip archive, or the older format's pickled magic number."""
+    """Whether a file's first bytes are a zip archive's, or the older format's pickled magic number."""
     return start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a"))
 
 
@@ -25,7 +25,8 @@ def read_torch(path: Path) -> dict[str, Tensor]:
                 content = torch.load(file, map_location="cpu", weights_only=True)
         except UnpicklingError:
             raise ValueError("it is damaged, or holds more than tensors") from None
-    for weights in (content.get("state_dict"), content.get("model"), content) if isinstance(content, dict) else ():
+    candidates = (content.get("state_dict"), content.get("model"), content) if isinstance(content, dict) else ()
+    for weights in candidates:
         if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(x, Tensor) for k, x in weights.items()):
-            return {unwrapped(name): x for name, x in weights.items()}
+            return {without_wrapper_prefix(name): x for name, x in weights.items()}
     raise ValueError(f'{path}: is no state dict, and holds none under "state_dict" or "model"')

@@ -1,35 +1,50 @@
 """What a tracker takes from a clip."""
 
 from collections.abc import Mapping, Set
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos
+from statm_models.tracking.tracker import TrackerConfig
 
 
-def hint_fields(config: Any) -> set[str]:
-    return {"boxes", "labels"} if config.first_slots == "masks" else {"boxes"} if config.hinted else set()
+def conditioning_fields(config: TrackerConfig) -> set[str]:
+    """The optional fields of a `Clip` from which this model's first slots are made."""
+    if config.first_slots == "masks":
+        return {"boxes", "labels"}
+    return {"boxes"} if config.hinted else set()
 
 
 def expect_provided(videos: Videos, wanted: Set[str]) -> None:
+    """Raise unless the data set has all those fields of a `Clip`."""
     if lacking := sorted(wanted - videos.provides):
         raise ValueError(
             f"the model's first_slots or targets need {' and '.join(lacking)}, which {videos.description} do not have"
         )
 
 
-def model_inputs(clip: Clip, config: Any) -> dict[str, Tensor]:
+def model_inputs(clip: Clip, config: TrackerConfig) -> dict[str, Tensor]:
+    """An example: "video" and "counted", and the first frame's "boxes" and "masks" if the model takes them."""
     inputs = {"video": clip.video, "counted": clip.counted}
     if config.hinted and clip.boxes is not None:
         inputs["boxes"] = clip.boxes[0]
         if config.first_slots == "masks" and clip.labels is not None:
-            inputs["masks"] = clip.labels[0] == torch.arange(1, clip.boxes.shape[1] + 1)[:, None, None]
+            objects = torch.arange(1, clip.boxes.shape[1] + 1)
+            inputs["masks"] = clip.labels[0] == objects[:, None, None]
     return inputs
 
 
-def hints(batch: Mapping[str, Tensor], config: Any) -> dict[str, Any]:
-    """The model's keywords."""
-    name = "masks" if config.first_slots == "masks" else "boxes"
-    return {name: batch[name]} if config.hinted else {}
+class Conditioning(TypedDict, total=False):
+    """The keywords of `Tracker.track` that start a clip."""
+
+    boxes: Tensor
+    masks: Tensor
+
+
+def conditioning(batch: Mapping[str, Tensor], config: TrackerConfig) -> Conditioning:
+    """What this model's first slots are made from, out of a batch of `model_inputs`."""
+    if config.first_slots == "masks":
+        return {"masks": batch["masks"]}
+    return {"boxes": batch["boxes"]} if config.hinted else {}

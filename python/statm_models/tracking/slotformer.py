@@ -28,22 +28,30 @@ class SlotFormer(nn.Module):
         ages: bool = True,
     ) -> None:
         super().__init__()
-        self.slot_dim, self.capacity, self.ages = slot_dim, capacity, ages
-        self.in_proj, self.out_proj = nn.Linear(slot_dim, dim), nn.Linear(dim, slot_dim)
+        self.slot_dim = slot_dim
+        self.capacity = capacity
+        self.ages = ages
+        self.in_proj = nn.Linear(slot_dim, dim)
+        self.out_proj = nn.Linear(dim, slot_dim)
         self.transformer_encoder = encoder_stack(dim, heads, mlp_dim, layers, dropout)
 
     def forward(self, slots: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The next frame's slots [B, N, D], and the new memory [B, up to capacity, N, D]."""
         expect_shape("slots", slots, "BND", (None, None, self.slot_dim))
         past = slots[:, None] if memory is None else torch.cat([memory, slots[:, None]], dim=1)[:, -self.capacity :]
         x = self.in_proj(past)
         if self.ages:
             x = x + age_codes(past.shape[1], x.shape[3], x).flip(0)[:, None]
-        return self.out_proj(self.transformer_encoder(x.flatten(1, 2))[:, -slots.shape[1] :]), past
+        tokens = self.transformer_encoder(x.flatten(1, 2))
+        last_frame = tokens[:, -slots.shape[1] :]
+        return self.out_proj(last_frame), past
 
     def rollout(self, clip: Tensor, steps: int) -> Tensor:
+        """The slots of the `steps` frames after `clip` [B, T, N, D], as [B, steps, N, D]."""
         expect_positive(steps=steps)
         expect_clip(clip, self.slot_dim)
-        future, memory = [clip[:, -1]], clip[:, :-1]
+        future = [clip[:, -1]]
+        memory = clip[:, :-1]
         for _ in range(steps):
             predicted, memory = self(future[-1], memory)
             future.append(predicted)

@@ -2,25 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos, random_crop
 from statm_models.data.own_videos import OwnVideos
-from statm_models.tracking.inputs import expect_provided, hint_fields, hints, model_inputs
-from statm_models.tracking.tracker import Tracker
+from statm_models.tracking.inputs import conditioning, conditioning_fields, expect_provided, model_inputs
+from statm_models.tracking.tracker import Tracker, TrackerConfig
 from statm_models.training.task import Examples
 from statm_models.util.pictures import filmstrip
 
 
 @dataclass
-class Windows(Examples):
-    """An example is one of a video's windows, drawn anew in each pass; or else one of those `chosen`."""
+class Windows(Examples[dict[str, Tensor]]):
+    """An example is a window of a video's frames: one drawn anew in each pass, or else one of those `chosen`."""
 
     videos: Videos
-    config: Any
+    config: TrackerConfig
     frames: int
     targets: Sequence[str] = ()
     crop: bool = False
@@ -28,9 +27,10 @@ class Windows(Examples):
     augment: bool = False  # for `OwnVideos`
 
     def __post_init__(self) -> None:
-        self.description, self.fingerprint = self.videos.description, self.videos.fingerprint
+        self.description = self.videos.description
+        self.fingerprint = self.videos.fingerprint
         self.content = self.videos.content
-        self._wanted = hint_fields(self.config) | set(self.targets) - {"rgb"}
+        self._wanted = conditioning_fields(self.config) | (set(self.targets) - {"rgb"})
         expect_provided(self.videos, self._wanted)
 
     def __len__(self) -> int:
@@ -48,14 +48,16 @@ class Windows(Examples):
             assert isinstance(self.videos, OwnVideos)
             return self.videos.read_augmented(index, self.frames, rng)
         starts = self.videos.starts(self.frames)
-        video, start = (index, starts[rng.integers(len(starts))]) if self.chosen is None else self.chosen[index]
+        if self.chosen is None:
+            return self.videos.read(index, self.frames, self._wanted, starts[rng.integers(len(starts))])
+        video, start = self.chosen[index]
         return self.videos.read(video, self.frames, self._wanted, start)
 
 
 def pictures_of(model: Tracker, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the batch's first clip. Rows: the video, its masks, and each target above what was decoded for it."""
+    """A picture of the batch's first clip. Rows: the video, its masks, and each target above its reconstruction."""
     batch = {name: x[:1] for name, x in batch.items()}
-    out = model(batch["video"], **hints(batch, model.config))
+    out = model(batch["video"], **conditioning(batch, model.config))
     rows = [batch["video"][0], out.masks[0].max(dim=1).indices]
     for name, decoded in out.targets.items():
         target = batch.get(name, batch["video"])

@@ -1,1 +1,1 @@
-"""One trainer for every model family. A family gives it a `Task`."""
+"""One trainer and one scoring loop. They know no family: a family gives them a `Task` and an `evaluate`."""

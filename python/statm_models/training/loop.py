@@ -1,6 +1,7 @@
 """The training loop, on Lightning. Checkpoints are our own, as Lightning's are pickles."""
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from types import FrameType
 
 import tensorboard  # noqa: F401  # so that its absence is named
 import torch
@@ -22,7 +23,7 @@ from torch.utils.tensorboard import SummaryWriter
 from statm_models.storage.checkpoint import Progress
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
-from statm_models.training.task import Task
+from statm_models.training.task import Batch, Task
 from statm_models.util.devices import inference, reseed
 from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
 from statm_models.util.progress import log, progress_bar
@@ -40,22 +41,40 @@ class Plan:
 
 
 class Loop(LightningModule):
+    """Trains a task from `progress` on. Lightning calls the public methods other than `run`."""
+
     def __init__(
-        self, task: Task, order: Order, plan: Plan, folder: RunFolder, progress: Progress, moments: Mapping[str, Tensor]
+        self,
+        task: Task,
+        order: Order,
+        plan: Plan,
+        folder: RunFolder,
+        progress: Progress,
+        optimizer_state: Mapping[str, Tensor],
     ) -> None:
         super().__init__()
-        self.model, self.task, self.order, self.plan, self.folder = task.model, task, order, plan, folder
-        self.progress = self._saved = progress
+        self.model = task.model
+        self.task = task
+        self.order = order
+        self.plan = plan
+        self.folder = folder
+        self.progress = progress
         self.loss: float | None = None
-        self.stop_signal = 0
-        self._moments, self._received, self._stack = moments, 0, ExitStack()
+        self.stop_signal = 0  # on which all ranks have agreed to stop
+        self._received_signal = 0  # by this rank
+        self._saved = progress
+        self._optimizer_state = optimizer_state
+        self._stack = ExitStack()
+        # The losses of each accumulated part of the current step.
         self._parts: list[dict[str, Tensor]] = []
         self._curves: dict[str, float] = {}
         self._writer: SummaryWriter | None = None
-        self._show: Callable = lambda **_: None
+        self._update_bar: Callable = lambda **_: None
 
     def run(self) -> None:
-        device, ranks = self.plan.device, self.order.ranks
+        """Train until the last step or a stop signal. `progress`, `loss` and `stop_signal` then say how it ended."""
+        device = self.plan.device
+        ranks = self.order.ranks
         per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
         with self._stack, _quiet_lightning(), _deterministic(device):
             Trainer(
@@ -74,35 +93,40 @@ class Loop(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self._optimizer = self.task.optimizer()
-        restore_optimizer(self._optimizer, self.model, self._moments)
-        self._moments = {}
+        restore_optimizer(self._optimizer, self.model, self._optimizer_state)
+        self._optimizer_state = {}
         return self._optimizer
 
     def train_dataloader(self) -> "_Sized":
         # After Lightning has set its own handler, which would exit without saving. It restores the original ones.
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            signal.signal(number, lambda received, _: setattr(self, "_received", received))
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                signal.signal(number, self._on_stop_signal)
         if self.order.rank == 0:
             # Points past the checkpoint are of steps that are about to be taken again.
             self._writer = self._stack.enter_context(
                 SummaryWriter(self.folder.curves, purge_step=self.progress.step + 1)
             )
-            self._show = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
+            self._update_bar = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
         # Here, since Lightning calls no later hook if no step is left.
         if self.progress.awaits_validation:
             self._validate()
-        self._logged = self.progress.step, time.perf_counter()
+        self._reported_step = self.progress.step
+        self._reported_time = time.perf_counter()
         count = (self.task.steps - self.progress.step) * self.order.accumulate
         return _Sized(self._stack.enter_context(closing(self._batches(count))), count)
 
-    def _batches(self, count: int) -> Generator[Any, None, None]:
+    def _on_stop_signal(self, number: int, frame: FrameType | None) -> None:
+        self._received_signal = number
+
+    def _batches(self, count: int) -> Generator[Batch, None, None]:
         try:
             yield from read_ahead(self.order.batch, count, self.plan.workers, self.plan.device)
         except (ValueError, OSError):
             self._save()  # an unreadable example says nothing against the steps before it
             raise
 
-    def training_step(self, batch: Any, part: int) -> Tensor:
+    def training_step(self, batch: Batch, part: int) -> Tensor:
         reseed(self.order.model_seed(part), self.device)
         loss, terms = self.task.loss(batch, self.progress.step)
         self._parts.append({name: x.detach() for name, x in ({"total": loss} | terms).items()})
@@ -111,33 +135,44 @@ class Loop(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for p in self.model.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm([p.grad for p in parameters], self.task.norm_order, foreach=True)
-        # One exchange and one read of the device a step: all ranks then see the same loss, and stop together.
-        parts, self._parts = self._parts, []
-        losses = torch.stack([loss.float() for part in parts for loss in part.values()]).view(len(parts), -1).mean(0)
-        shared = torch.cat([losses, norm[None], norm.new_full([1], bool(self._received))])
-        *means, size, stops = self.trainer.strategy.reduce(shared, reduce_op="mean").tolist()
-        self.loss, self.stop_signal = means[0], self._received or signal.SIGTERM if stops else 0
-        if not abs(means[0] + size) < float("inf"):
-            raise FloatingPointError(self._diverged(size))
+        losses, mean_norm, any_rank_stops = self._averaged_over_ranks(norm)
+        self.loss = losses["total"]
+        self.stop_signal = (self._received_signal or signal.SIGTERM) if any_rank_stops else 0
+        if not math.isfinite(self.loss + mean_norm):
+            raise FloatingPointError(self._diverged(mean_norm))
         if self.task.settings.max_grad_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.task.settings.max_grad_norm, norm, foreach=True)
-        rates = self.task.rates(self.progress.step, self.progress.scores)
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-        self._curves = {f"loss/{name}": mean for name, mean in zip(parts[0], means, strict=True)}
-        self._curves |= {"gradient_norm": size, "learning_rate": rates[0]}
+        learning_rates = self.task.learning_rates(self.progress.step, self.progress.scores)
+        for group, learning_rate in zip(optimizer.param_groups, learning_rates, strict=True):
+            group["lr"] = learning_rate
+        self._curves = {f"loss/{name}": loss for name, loss in losses.items()}
+        self._curves |= {"gradient_norm": mean_norm, "learning_rate": learning_rates[0]}
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, part: int) -> None:
+    def _averaged_over_ranks(self, norm: Tensor) -> tuple[dict[str, float], float, bool]:
+        """The step's losses, its gradient norm, and whether any rank was told to stop.
+
+        It takes one exchange and one read of the device. All ranks then see the same loss, and stop together.
+        """
+        parts = self._parts
+        self._parts = []
+        losses = torch.stack([loss.float() for part in parts for loss in part.values()]).view(len(parts), -1).mean(0)
+        stops = norm.new_full([1], bool(self._received_signal))
+        packed = torch.cat([losses, norm[None], stops])
+        *mean_losses, mean_norm, stopping_share = self.trainer.strategy.reduce(packed, reduce_op="mean").tolist()
+        return dict(zip(parts[0], mean_losses, strict=True)), mean_norm, stopping_share > 0
+
+    def on_train_batch_end(self, outputs: object, batch: Batch, part: int) -> None:
         if (part + 1) % self.order.accumulate:
             return
-        task, step = self.task, self.progress.step + 1
+        task = self.task
+        step = self.progress.step + 1
         validates = task.validates_at(step)
         self.progress = replace(self.progress, step=step, awaits_validation=validates)
         self.trainer.should_stop = bool(self.stop_signal)
         milestone = validates or step == task.steps
         saves = milestone or self.stop_signal or step % self.plan.checkpoint_every == 0
         if self._writer is not None:
-            self._show(completed=step, description=f"Training, loss {self.loss:.4g}")
+            self._update_bar(completed=step, description=f"Training, loss {self.loss:.4g}")
             if milestone or step % max(task.steps // _POINTS_PER_CURVE, 1) == 0:
                 for name, value in self._curves.items():
                     self._writer.add_scalar(name, value, step)
@@ -159,14 +194,17 @@ class Loop(LightningModule):
 
     def _save(self) -> None:
         if self.order.rank == 0 and self.progress != self._saved:
-            self.folder.save(self.model, self._optimizer, self.progress)
+            self.folder.save(self.task, self._optimizer, self.progress)
             self.folder.update_result(self.task, self.progress)
             self._saved = self.progress
 
-    def _report(self, batch: Any, writer: SummaryWriter) -> None:
-        step, now = self.progress.step, time.perf_counter()
-        rate, self._logged = (step - self._logged[0]) / (now - self._logged[1]), (step, now)
-        log.info(f"saved step {step:,} of {self.task.steps:,}; loss {self.loss:.4g}, {rate:.3g} steps a second")
+    def _report(self, batch: Batch, writer: SummaryWriter) -> None:
+        step = self.progress.step
+        now = time.perf_counter()
+        speed = (step - self._reported_step) / (now - self._reported_time)
+        self._reported_step = step
+        self._reported_time = now
+        log.info(f"saved step {step:,} of {self.task.steps:,}; loss {self.loss:.4g}, {speed:.3g} steps a second")
         if not self.stop_signal:
             with self._evaluating():
                 for name, picture in self.task.pictures(batch).items():
@@ -176,8 +214,8 @@ class Loop(LightningModule):
     def _diverged(self, norm: float) -> str:
         step = self.progress.step
         good = [file for file in self.folder.checkpoints() if file != self.folder.checkpoint(step)]
-        kept = f"the last good checkpoint is {good[-1]}" if good else "there is no checkpoint before it"
-        return f"stopped at step {step + 1:,}, whose loss is {self.loss:g} and gradient norm {norm:g}; {kept}"
+        remedy = f"the last good checkpoint is {good[-1]}" if good else "there is no checkpoint before it"
+        return f"stopped at step {step + 1:,}, whose loss is {self.loss:g} and gradient norm {norm:g}; {remedy}"
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -189,10 +227,12 @@ class Loop(LightningModule):
 
 @dataclass
 class _Sized:
-    items: Iterator
+    """An iterator with a length, from which Lightning knows the last batch."""
+
+    items: Iterator[Batch]
     count: int
 
-    def __iter__(self) -> Iterator:
+    def __iter__(self) -> Iterator[Batch]:
         return self.items
 
     def __len__(self) -> int:
@@ -213,13 +253,14 @@ def _quiet_lightning() -> Iterator[None]:
 @contextmanager
 def _deterministic(device: torch.device) -> Iterator[None]:
     """A resumed run can only equal an unbroken one if no kernel adds in an order of its own."""
-    before = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode(before[0] or "warn")
+    mode = torch.get_deterministic_debug_mode()
+    fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode(mode or "warn")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before[0])
-        torch.utils.deterministic.fill_uninitialized_memory = before[1]  # type: ignore[attr-defined]
+        torch.set_deterministic_debug_mode(mode)
+        torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from statm_models.training.task import Examples
+from statm_models.training.task import Batch, Examples
 
 _ORDER, _EXAMPLE, _MODEL = range(3)  # independent random streams
 
@@ -24,21 +23,24 @@ class Order:
     ranks: int = 1
 
     def positions(self, part: int) -> range:
-        """In that list, of this rank's `part`-th batch since `first_step`."""
+        """The places in that list of this rank's `part`-th batch since `first_step`."""
         size = self.batch_size // (self.accumulate * self.ranks)
         start = self.first_step * self.batch_size + (part * self.ranks + self.rank) * size
         return range(start, start + size)
 
-    def batch(self, part: int) -> Any:
-        examples, count = [], len(self.examples)
+    def batch(self, part: int) -> Batch:
+        """Read this rank's `part`-th batch since `first_step`."""
+        examples = []
+        count = len(self.examples)
         source = self.examples.at_step(self.first_step + part // self.accumulate)
         for position in self.positions(part):
-            index = int(_shuffled(self.seed, position // count, count)[position % count])
+            epoch, place = divmod(position, count)
+            index = int(_shuffled(self.seed, epoch, count)[place])
             examples.append(source.example(index, np.random.default_rng([_EXAMPLE, self.seed, position])))
         return source.collate(examples)
 
     def model_seed(self, part: int) -> int:
-        """For the model's dropout and noise."""
+        """The seed of the model's dropout and noise on that batch."""
         return int(np.random.SeedSequence([_MODEL, self.seed, self.positions(part).start]).generate_state(1)[0])
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from statm_models.commands.load import RESULT_NAME, by_number
 from statm_models.storage.checkpoint import Progress, write_checkpoint
+from statm_models.storage.checkpoint_folder import RESULT_NAME, by_number
 from statm_models.training.task import Task
 from statm_models.util.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, locked
 
@@ -20,9 +20,15 @@ _KEPT_CHECKPOINTS = 2
 
 
 class RunFolder:
+    """The folder at `path`, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.result, self.cache = path, path / RESULT_NAME, path / "cache"
-        self.curves, self._record, self._lock = path / "tensorboard", path / "run.json", path / LOCK_NAME
+        self.path = path
+        self.result = path / RESULT_NAME
+        self.cache = path / "cache"
+        self.curves = path / "tensorboard"
+        self._record = path / "run.json"
+        self._lock = path / LOCK_NAME
 
     def stored(self) -> dict[str, Any] | None:
         """Its `run.json`, or None if the folder is free, as it is if a run ended before its first checkpoint."""
@@ -36,11 +42,12 @@ class RunFolder:
         self.expect({"format_version": FORMAT_VERSION}, stored)
         return stored if self.checkpoints() or self.result.exists() else None
 
-    def expect(self, identity: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+    def expect(self, identity: Mapping[str, object], stored: Mapping[str, object] | None = None) -> None:
         """Raise unless the folder is free, or its run agrees with `identity`. `stored` stands in for its `run.json`."""
         stored = self.stored() if stored is None else stored
         if stored is None:
             return
+        # Through JSON, where a tuple equals a list.
         held, asked = json.loads(json.dumps([stored, identity]))
         for name, value in asked.items():
             if held.get(name) != value:
@@ -50,23 +57,32 @@ class RunFolder:
                 )
 
     def locked(self) -> AbstractContextManager:
+        """A context in which no other process trains here."""
         return locked(self.path, "training")
 
-    def record(self, identity: Mapping[str, Any]) -> None:
+    def record(self, identity: Mapping[str, object]) -> None:
+        """Write `run.json`."""
         with atomic(self._record) as partial:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **identity}, indent=1))
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The checkpoints that it holds, oldest first."""
         return by_number(self.path.glob("checkpoint-*.safetensors"))
 
     def checkpoint(self, step: int) -> Path:
+        """The path of that step's checkpoint."""
         return self.path / f"checkpoint-{step:07}.safetensors"
 
-    def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
-        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        moments = {f"{names[p]}/{key}": x for p, state in optimizer.state.items() for key, x in state.items()}
-        write_checkpoint(model, self.checkpoint(progress.step), progress=progress, optimizer=moments)
+    def save(self, task: Task, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+        """Write a checkpoint to resume from, and delete the old ones."""
+        names: dict[Tensor, str] = {parameter: name for name, parameter in task.model.named_parameters()}
+        optimizer_state = {
+            f"{names[parameter]}/{key}": tensor
+            for parameter, state in optimizer.state.items()
+            for key, tensor in state.items()
+        }
+        file = self.checkpoint(progress.step)
+        write_checkpoint(task.model, file, family=task.context.family, progress=progress, optimizer=optimizer_state)
         for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
             old.unlink()
 
@@ -74,16 +90,21 @@ class RunFolder:
         """Write the model if it is the best or, without validation, the last. A resumed run asks again."""
         if progress.awaits_validation:
             return
-        best = task.validates_at(progress.step) and progress.scores[-1] == max(progress.scores)
-        if best if task.validates else progress.step == task.steps:
-            write_checkpoint(task.model, self.result, progress=progress)
+        if task.validates:
+            is_result = task.validates_at(progress.step) and progress.scores[-1] == max(progress.scores)
+        else:
+            is_result = progress.step == task.steps
+        if is_result:
+            write_checkpoint(task.model, self.result, family=task.context.family, progress=progress)
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, moments: Mapping[str, Tensor]) -> None:
+def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Load the state that `RunFolder.save` wrote, which is by "parameter name/state name"."""
     names = {parameter: name for name, parameter in model.named_parameters()}
-    indices = {names[p]: i for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    indices = {names[parameter]: index for index, parameter in enumerate(parameters)}
     stored = optimizer.state_dict()
-    for path, x in moments.items():
+    for path, x in saved.items():
         name, _, key = path.rpartition("/")
         stored["state"].setdefault(indices[name], {})[key] = x.clone()
     optimizer.load_state_dict(stored)

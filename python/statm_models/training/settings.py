@@ -33,14 +33,14 @@ class Settings:
         """The settings that have no effect beside the others, each with the reason."""
         return {} if self.steps is None else {"epochs": "steps gives the length of the run"}
 
-    def rate_share(self, step: int, steps: int) -> float:
-        """The share of `learning_rate` at that step of a run of `steps`, unless the task has rates of its own."""
+    def learning_rate_factor(self, step: int, steps: int) -> float:
+        """What `learning_rate` is multiplied by at that step of `steps`, unless the task has its own schedule."""
         return 1.0
 
 
 @dataclass(frozen=True)
 class CosineSettings(Settings):
-    """SlotFormer's schedule: from a hundredth of the rate up to it, and along half a cosine back."""
+    """SlotFormer's schedule: from a hundredth of the learning rate up to it, and along half a cosine back."""
 
     max_grad_norm: float | None = None
     warmup_share: float = 0.025
@@ -49,11 +49,15 @@ class CosineSettings(Settings):
         super().__post_init__()
         expect_probability("warmup_share", self.warmup_share)
 
-    def rate_share(self, step: int, steps: int) -> float:
-        return warm_cosine(step, int(self.warmup_share * steps), steps, 0.01)
+    def learning_rate_factor(self, step: int, steps: int) -> float:
+        return warm_cosine(step, int(self.warmup_share * steps), steps, floor=0.01)
 
 
 def warm_cosine(step: int, warmup: int, steps: int, floor: float = 0.0) -> float:
-    """The share of the peak rate: a line up from `floor`, then half a cosine back to it."""
-    share = step / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / max(steps - warmup, 1))) / 2
+    """The factor on the peak learning rate: a line up from `floor`, then half a cosine back to it."""
+    if step < warmup:
+        share = step / warmup
+    else:
+        angle = math.pi * (step - warmup) / max(steps - warmup, 1)
+        share = (1 + math.cos(angle)) / 2
     return floor + (1 - floor) * share

@@ -1,12 +1,12 @@
 """SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each weight matrix's gradient covariances."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_BETAS = (0.9, 0.99)
+_BETA1 = 0.9
+_BETA2 = 0.99
 _STEPS_PER_BASIS = 10
 # A longer side keeps its own axes, as finding its basis would cost more than it gains.
 _MAX_SIDE = 200
@@ -18,7 +18,7 @@ class Soap(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
@@ -29,12 +29,12 @@ class Soap(torch.optim.Optimizer):
 
 
 def soap_schedule(step: int, warmup: int, steps: int) -> float:
-    """The share of the peak rate: a line up, a plateau, and a line down over the last 70% of the steps."""
+    """The factor on the peak learning rate: a line up, a plateau, and a line down over the last 70% of the steps."""
     return min((step + 1) / max(warmup, 1), 1, (steps - step) / (0.7 * steps))
 
 
 def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-    """The state is contiguous tensors, which is what a checkpoint gives back."""
+    """The update before its learning rate. `state` holds contiguous tensors, as a checkpoint gives back."""
     sides = dict(enumerate((gradient, gradient.T))) if gradient.ndim == 2 else {}
     sides = {axis: side for axis, side in sides.items() if len(side) <= _MAX_SIDE}
     if not state:
@@ -48,18 +48,20 @@ def _direction(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         return torch.zeros_like(gradient)
     step = int(state["step"].add_(1))
     for axis, side in sides.items():
-        covariance = state[f"covariance_{axis}"].addmm_(side, side.T, beta=_BETAS[1], alpha=1 - _BETAS[1])
+        covariance = state[f"covariance_{axis}"].addmm_(side, side.T, beta=_BETA2, alpha=1 - _BETA2)
         if step % _STEPS_PER_BASIS == 0 or step < _STEPS_PER_BASIS:
             # One round of power iteration, with the vectors kept in order of their eigenvalues.
-            product = covariance @ state[f"basis_{axis}"]
-            order = (product * state[f"basis_{axis}"]).sum(dim=0).argsort(descending=True)
+            iterated = covariance @ state[f"basis_{axis}"]
+            order = (iterated * state[f"basis_{axis}"]).sum(dim=0).argsort(descending=True)
             state["square"] = state["square"].index_select(axis, order)
-            state[f"basis_{axis}"] = torch.linalg.qr(product[:, order]).Q.contiguous()
+            state[f"basis_{axis}"] = torch.linalg.qr(iterated[:, order]).Q.contiguous()
     bases = {axis: state[f"basis_{axis}"] for axis in sides}
-    mean = state["mean"].lerp_(gradient, 1 - _BETAS[0])
-    square = state["square"].lerp_(_rotate(gradient, bases).square(), 1 - _BETAS[1])
-    direction = _rotate(_rotate(mean, bases) / (square.sqrt() + 1e-8), {axis: b.T for axis, b in bases.items()})
-    return direction * ((1 - _BETAS[1] ** step) ** 0.5 / (1 - _BETAS[0] ** step))
+    mean = state["mean"].lerp_(gradient, 1 - _BETA1)
+    square = state["square"].lerp_(_rotate(gradient, bases).square(), 1 - _BETA2)
+    adam_direction = _rotate(mean, bases) / (square.sqrt() + 1e-8)
+    direction = _rotate(adam_direction, {axis: basis.T for axis, basis in bases.items()})
+    bias_correction = (1 - _BETA2**step) ** 0.5 / (1 - _BETA1**step)
+    return direction * bias_correction
 
 
 def _rotate(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:

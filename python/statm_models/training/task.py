@@ -2,17 +2,31 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from statm_models.storage.config import Config
+from statm_models.training.settings import Settings
 
-class Examples(ABC):
+ExampleT = TypeVar("ExampleT")
+ModelT = TypeVar("ModelT", bound=nn.Module)
+ConfigT = TypeVar("ConfigT", bound=Config)
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+# Whatever `Examples.collate` gives. The trainer only moves it to the device, and hands it to the task.
+Batch = Any
+# Opens a checkpoint of any family, such as the extractor in a folder of slots.
+LoadModel = Callable[[Path], nn.Module]
+
+
+class Examples(ABC, Generic[ExampleT]):
     """A training set. Loader workers get a copy, so it holds no model."""
 
     description: str
@@ -24,78 +38,95 @@ class Examples(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def example(self, index: int, rng: np.random.Generator) -> Any:
-        """All its randomness comes from `rng`."""
+    def example(self, index: int, rng: np.random.Generator) -> ExampleT:
+        """The example with that index. All its randomness comes from `rng`."""
 
-    def at_step(self, step: int) -> "Examples":
+    def at_step(self, step: int) -> Self:
         """The examples as they are at that step of a run, for a curriculum. Their number stays the same."""
         return self
 
-    def collate(self, examples: list) -> Any:
+    def collate(self, examples: list[ExampleT]) -> Batch:
+        """Join examples into a batch."""
         return default_collate(examples)
 
 
-class Task(ABC):
-    """Built as `Task(model, settings, data, cache, device)`, with a `cache` folder for what can be made again."""
+@dataclass(frozen=True)
+class TaskContext:
+    """What the `train` command tells a task about its run.
+
+    Attributes:
+        family: the name by which checkpoints know the model's family.
+        data: as the user named it.
+        cache: a folder for what can be made again.
+        load_model: for a task that needs another trained model.
+        as_released: whether version 0.1 started the run. It then goes on with the examples that that version chose.
+    """
+
+    family: str
+    data: str
+    cache: Path
+    device: torch.device
+    load_model: LoadModel
+    as_released: bool = False
+
+
+class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
+    """A family's examples, loss and optimiser. A subclass sets `examples` in its constructor."""
 
     examples: Examples
-    # Of the norm that gradients are clipped by.
+    # The p of the p-norm that gradients are clipped by.
     norm_order = 2.0
     # Whether `validate` is called, after each pass over the examples. The best model is then the run's result.
     validates = False
     # The config's fields that `defaults_for` reads off the data. For these it overrules the starting weights' config.
     set_by_data: tuple[str, ...] = ()
-    # Whether the first release started the run. It then goes on with the examples that that release chose.
-    as_released = False
 
-    def __init__(self, model: Any, settings: Any, data: str, cache: Path, device: torch.device) -> None:
-        self.model, self.settings = model, settings
-
-    @classmethod
-    def build(cls, model: Any, settings: Any, data: str, cache: Path, device: torch.device, as_released: bool) -> Self:
-        """As the constructor, which can already read `self.as_released`."""
-        task = cls.__new__(cls)
-        task.as_released = as_released
-        cls.__init__(task, model, settings, data, cache, device)
-        return task
+    def __init__(self, model: ModelT, settings: SettingsT, context: TaskContext) -> None:
+        self.model = model
+        self.settings = settings
+        self.context = context
 
     @classmethod
-    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
+    def defaults_for(cls, config: ConfigT, settings: SettingsT, context: TaskContext) -> dict[str, object]:
         """The settings that this data changes in a preset. It raises for data that cannot be used at all."""
         return {}
 
     @classmethod
-    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(cls, config: ConfigT, settings: SettingsT, data: str, from_weights: bool) -> dict[str, str]:
         """The settings that have no effect in this run, for reasons that neither dataclass can see alone."""
         return {}
 
     @property
     def steps_per_epoch(self) -> int:
+        """The updates in one pass over the examples."""
         return math.ceil(len(self.examples) / self.settings.batch_size)
 
     @property
     def steps(self) -> int:
+        """The updates in the whole run."""
         return self.settings.steps or self.settings.epochs * self.steps_per_epoch
 
     def validates_at(self, step: int) -> bool:
+        """Whether to validate once `step` updates are done."""
         return self.validates and (step == self.steps or step % self.steps_per_epoch == 0)
 
-    def initialize(self) -> None:  # noqa: B027
+    def initialize(self) -> None:
         """Set the start values that depend on the data. A run that resumes or starts from weights skips this."""
 
     @abstractmethod
-    def loss(self, batch: Any, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         """What is minimised, and parts of it to plot. Each is a mean over the examples, so a batch can be split."""
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """A new optimiser. The trainer sets its learning rates before each update."""
         return torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], fused=True)
 
-    def rates(self, step: int, scores: Sequence[float]) -> Sequence[float]:
+    def learning_rates(self, step: int, scores: Sequence[float]) -> Sequence[float]:
         """The learning rate of each parameter group. `scores` are those of the validations so far."""
-        return [self.settings.learning_rate * self.settings.rate_share(step, self.steps)]
+        return [self.settings.learning_rate * self.settings.learning_rate_factor(step, self.steps)]
 
-    def pictures(self, batch: Any) -> dict[str, Tensor]:
-        """For TensorBoard: each [3, height, width] in [0, 1]."""
+    def pictures(self, batch: Batch) -> dict[str, Tensor]:
+        """Images for TensorBoard, each [3, height, width] in [0, 1]."""
         return {}
 
     def validate(self, device: torch.device, step: int) -> float:

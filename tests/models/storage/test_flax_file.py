@@ -6,14 +6,15 @@ import torch
 import statm_models
 from statm_models import create, load_weights
 from statm_models.families.savi.flax_layout import flax_layout
+from statm_models.families.savi.published_weights import implied_config
 from statm_models.families.savi.settings import SAViSettings
-from statm_models.presets import PRESETS
+from statm_models.registry import PRESETS
 from statm_models.training.settings import warm_cosine
 from tests.support.recorded import DATA, SMALL_FLAX, load_case
 from tests.support.trackers import assert_outputs_match, training_loss
 
 msgpack = pytest.importorskip("msgpack")
-from statm_models.storage.flax_file import implied_config, read_flax  # noqa: E402
+from statm_models.storage.flax_file import read_flax  # noqa: E402
 
 
 @pytest.mark.parametrize("name", ["small_flax035", "pp_flax035", "pp_flax051"])

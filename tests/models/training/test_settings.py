@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import statm_models
-from statm_models.presets import PRESETS
+from statm_models.registry import PRESETS
 from tests.data.release import write as release
 from tests.support.recorded import DATA
 from tests.support.runs import SHAPES, TOY, train

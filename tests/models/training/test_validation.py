@@ -93,7 +93,9 @@ def test_two_ranks_share_a_validation_and_get_the_score_of_one(movi, unbroken, t
     (tmp_path / "run.json").write_bytes((unbroken / "run.json").read_bytes())
     model, checkpoint = statm_models.load(RunFolder(unbroken).checkpoint(4)), last_checkpoint(unbroken)
     progress = Progress(4, waiting.scores[:1], awaits_validation=True)
-    write_checkpoint(model, RunFolder(tmp_path).checkpoint(4), progress=progress, optimizer=checkpoint.optimizer)
+    write_checkpoint(
+        model, RunFolder(tmp_path).checkpoint(4), family="steve", progress=progress, optimizer=checkpoint.optimizer
+    )
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = ["train", "steve", "--data", str(movi), "--out", str(tmp_path), "--device", "cpu", *as_options(SETTINGS)]

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from statm_models.commands.demo.result import Result
 from statm_models.data.video import iter_frames, squeezed
+from statm_models.families.savi.model import SAVi
 from statm_models.tracking.streaming import enlarged_labels, track_frames
-from statm_models.tracking.tracker import Tracker, Tracks
+from statm_models.tracking.tracker import Tracks
 
 _MAX_FRAMES = 200
 _LONG_SIDE = 256
-_SECONDS_PER_FRAME = (0.08, 0.15)
+_MIN_SECONDS_PER_FRAME = 0.08
+_MAX_SECONDS_PER_FRAME = 0.15
 
 
 class _Shown(NamedTuple):
@@ -22,29 +24,30 @@ class _Shown(NamedTuple):
     tracks: Tracks  # of this frame alone
 
 
-def segment_clip(model: Tracker, path: Path) -> Result:
+def segment_clip(model: SAVi, path: Path) -> Result:
     """Evenly spaced frames from the whole clip with their masks, in constant memory."""
-    kept: list[_Shown] = []
-    stride, total = 1, 0
-    for frames, tracks in track_frames(model, iter_frames(path), hints={}):
+    sampled: list[_Shown] = []
+    stride = 1
+    total = 0
+    for frames, tracks in track_frames(model, iter_frames(path), conditioning={}):
         for index, frame in enumerate(frames):
             if total % stride == 0:
                 alone = tracks._replace(slots=tracks.slots[:, index, None])
-                kept.append(_Shown(_shrunk(frame.pixels), frame.seconds or 0.0, alone))
-            if len(kept) > _MAX_FRAMES:
-                kept, stride = kept[::2], 2 * stride
+                sampled.append(_Shown(_shrunk(frame.pixels), frame.seconds or 0.0, alone))
+            if len(sampled) > _MAX_FRAMES:
+                sampled = sampled[::2]
+                stride *= 2
             total += 1
 
-    video = torch.stack([shown.pixels for shown in kept])
+    video = torch.stack([shown.pixels for shown in sampled])
     height, width = video.shape[2:]
-    labels = torch.stack([enlarged_labels(model.masks(shown.tracks)[0, 0], height, width) for shown in kept]).cpu()
-    gap = (kept[-1].seconds - kept[0].seconds) / max(len(kept) - 1, 1)
-    shortest, longest = _SECONDS_PER_FRAME
+    labels = torch.stack([enlarged_labels(model.masks(shown.tracks)[0, 0], height, width) for shown in sampled]).cpu()
+    gap = (sampled[-1].seconds - sampled[0].seconds) / max(len(sampled) - 1, 1)
     summary = (
-        f"{len(labels.unique())} of {model.config.slots} slots are in use in the {len(kept)} frames shown, "
+        f"{len(labels.unique())} of {model.config.slots} slots are in use in the {len(sampled)} frames shown, "
         f"of {total:,}; with no true masks, there is no score"
     )
-    return Result(summary, video[None], labels[None], min(max(gap, shortest), longest))
+    return Result(summary, video[None], labels[None], min(max(gap, _MIN_SECONDS_PER_FRAME), _MAX_SECONDS_PER_FRAME))
 
 
 def _shrunk(pixels: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from statm_models.tracking.tracker import Tracker
 
 # No training scene has this seed.
 _TEST_SEED = 0
-_TEST_CLIPS, _TEST_FRAMES = 64, 24
-_SHOWN_CLIPS, _ZOOM = 4, 3
+_TEST_CLIPS = 64
+_TEST_FRAMES = 24
+_SHOWN_CLIPS = 4
+_ZOOM = 3
 
 
 def score_scenes(model: Tracker, device: torch.device) -> Result:

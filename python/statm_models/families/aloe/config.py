@@ -48,12 +48,13 @@ class AloeConfig:
 
     @property
     def span(self) -> int:
+        """The video's frames from the first that the model reads to the last."""
         return (self.frames - 1) * self.stride + 1
 
 
 @dataclass(frozen=True)
 class AloeSettings(CosineSettings):
-    """A batch counts questions."""
+    """How Aloe is trained. `batch_size` counts questions."""
 
     steps: int | None = 300_000
     batch_size: int = 128

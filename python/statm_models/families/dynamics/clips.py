@@ -4,20 +4,30 @@ import hashlib
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from statm_kernels.toolkit import expect_choice
-from statm_models.commands.load import load
 from statm_models.data.clevrer import Clevrer, entrances, report_skipped
 from statm_models.data.collisions import colliding_discs
 from statm_models.data.sources import COLLISIONS, data_set
 from statm_models.families.dynamics.model import Dynamics
 from statm_models.storage.slot_store import SlotStore
-from statm_models.training.task import Examples
+from statm_models.training.task import Examples, LoadModel
 
-_DISC_CLIPS = {"train": (50_000, 0), "validation": (2000, 1), "test": (2000, 2)}  # with their seeds
+
+class _DiscSplit(NamedTuple):
+    clips: int
+    seed: int
+
+
+_DISC_SPLITS = {
+    "train": _DiscSplit(50_000, seed=0),
+    "validation": _DiscSplit(2000, seed=1),
+    "test": _DiscSplit(2000, seed=2),
+}
 
 
 def valid_starts(
@@ -37,8 +47,11 @@ def valid_starts(
     return [start for start in range(frames - span) if not any(start + latest < e <= start + span for e in entering)]
 
 
-class StoredClips(Examples):
-    """An example has "slots" and, for the predicted steps, the `wanted` ones of "video" and "labels"."""
+class StoredClips(Examples[dict[str, Tensor]]):
+    """An example has "slots" and, for the predicted steps, the `wanted` ones of "video" and "labels".
+
+    Training, which gives a `cache`, takes every valid clip of a video. Scoring takes the first.
+    """
 
     def __init__(
         self,
@@ -48,34 +61,40 @@ class StoredClips(Examples):
         split: str,
         horizon: int,
         wanted: Collection[str],
-        cache: Path | None,
+        load_model: LoadModel,
+        cache: Path | None = None,
         as_released: bool = False,
     ) -> None:
         if slots is None:
             raise ValueError(f"dynamics need slots, the folder that statm extract wrote; only {COLLISIONS} has its own")
-        config, self._store, self._split, self._wanted = model.config, SlotStore(slots), split, wanted
-        model.expect_slots_of(load(slots), slots)
-        self._burn_in, self._stride, self._length = config.capacity, config.stride, config.capacity + horizon
-        self._videos, rows = (
-            data_set(data, split, config.size or 64, cache if wanted else None),
-            self._store.rows(split),
-        )
+        config = model.config
+        self._store = SlotStore(slots)
+        self._split = split
+        self._wanted = wanted
+        self._burn_in = config.capacity
+        self._stride = config.stride
+        self._length = config.capacity + horizon
+        self._size = config.size or 64
+        model.expect_slots_of(load_model(Path(slots)), slots)
+        self._videos = data_set(data, split, self._size, cache if wanted else None)
+        rows = self._store.rows(split)
         self._store.expect_videos(split, self._videos)
-        self._size, clips = config.size or 64, []
+
+        clips = []  # (the video's index, its row of slots, the first frame)
         for index in range(len(self._videos)):
-            if (number := self._videos.number(index)) in rows:
-                try:
-                    entering = entrances(Path(data), number) if isinstance(self._videos, Clevrer) else []
-                except ValueError as error:
-                    report_skipped(error)
-                    continue
-                starts = valid_starts(
-                    entering, self._store.header.observed, self._length, self._burn_in, self._stride, as_released
-                )
-                # Scores take one clip of each video.
-                clips += [
-                    (index, rows[number], start) for start in (starts if split == "train" and cache else starts[:1])
-                ]
+            number = self._videos.number(index)
+            if number not in rows:
+                continue
+            try:
+                entering = entrances(Path(data), number) if isinstance(self._videos, Clevrer) else []
+            except ValueError as error:
+                report_skipped(error)
+                continue
+            frames = self._store.header.observed
+            starts = valid_starts(entering, frames, self._length, self._burn_in, self._stride, as_released)
+            if split != "train" or cache is None:
+                starts = starts[:1]
+            clips += [(index, rows[number], start) for start in starts]
         if not clips:
             raise ValueError(
                 f"no {split} video has {self._length} steps of stride {self._stride} with no new object in them"
@@ -93,21 +112,24 @@ class StoredClips(Examples):
         return len(self.clips)
 
     def example(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
-        (video, row, start), stride = self.clips[index].tolist(), self._stride
-        first, end = start + stride * self._burn_in, start + stride * (self._length - 1) + 1
+        video, row, start = self.clips[index].tolist()
+        stride = self._stride
+        first_predicted = start + stride * self._burn_in
+        end = start + stride * (self._length - 1) + 1
         example = {"slots": self._store.read(self._split, row, slice(start, end, stride))}
         if self._wanted:
-            clip = self._videos.read(video, end - first, self._wanted, first).resized(self._size)
+            clip = self._videos.read(video, end - first_predicted, self._wanted, first_predicted).resized(self._size)
             example |= {name: getattr(clip, name)[::stride] for name in self._wanted}
         return example
 
 
-class DiscClips(Examples):
+class DiscClips(Examples[dict[str, Tensor]]):
     """An example has "slots", and "after_collision": whether each disc has collided since the burn-in, by step."""
 
     def __init__(self, model: Dynamics, split: str, horizon: int) -> None:
-        expect_choice("split", split, _DISC_CLIPS)
-        (count, seed), burn_in = _DISC_CLIPS[split], model.config.capacity
+        expect_choice("split", split, _DISC_SPLITS)
+        count, seed = _DISC_SPLITS[split]
+        burn_in = model.config.capacity
         self._slots, hit = colliding_discs(count, burn_in + horizon, seed)
         self._after = hit[:, burn_in:].cumsum(dim=1) > 0
         self.description = self.fingerprint = f"built-in collisions {split}, {count:,} clips"

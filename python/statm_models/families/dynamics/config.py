@@ -50,6 +50,8 @@ class DynamicsConfig:
 
 @dataclass(frozen=True)
 class DynamicsSettings(CosineSettings):
+    """How a dynamics model is trained. The defaults are SlotFormer's."""
+
     steps: int | None = 500_000
     batch_size: int = 64
     # The folder that `statm extract` wrote.

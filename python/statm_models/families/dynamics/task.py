@@ -1,65 +1,76 @@
 """Training a dynamics model."""
 
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from statm_models.commands.load import load
 from statm_models.data.collisions import SLOT_DIM
 from statm_models.data.sources import COLLISIONS, kind_of
 from statm_models.families.dynamics.clips import DiscClips, StoredClips
 from statm_models.families.dynamics.config import DynamicsConfig, DynamicsSettings
 from statm_models.families.dynamics.model import Dynamics
 from statm_models.families.extractor.model import Extractor
+from statm_models.storage.config import config_of
 from statm_models.storage.digests import weights_digest
 from statm_models.storage.slot_store import SlotStore
-from statm_models.training.task import Task
+from statm_models.training.task import Task, TaskContext
 from statm_models.util.pictures import filmstrip
 
-_OF_DECODER = ("size", "decoder_dim", "decoder_strides")
+_DECODER_FIELDS = ("size", "decoder_dim", "decoder_strides")
 
 
-class DynamicsTask(Task):
-    set_by_data = ("slot_dim", "extractor", *_OF_DECODER)
+class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
+    """Predict stored slots some steps ahead and, through the extractor's frozen decoder, their frames."""
 
-    def __init__(
-        self, model: Dynamics, settings: DynamicsSettings, data: str, cache: Path, device: torch.device
-    ) -> None:
-        super().__init__(model, settings, data, cache, device)
-        wanted = {"video"} if model.decoder is not None and settings.image_weight else set()
-        if data == COLLISIONS:
+    set_by_data = ("slot_dim", "extractor", *_DECODER_FIELDS)
+
+    def __init__(self, model: Dynamics, settings: DynamicsSettings, context: TaskContext) -> None:
+        super().__init__(model, settings, context)
+        if context.data == COLLISIONS:
             self.examples = DiscClips(model, "train", settings.horizon)
         else:
             self.examples = StoredClips(
-                model, data, settings.slots, "train", settings.horizon, wanted, cache, self.as_released
+                model,
+                context.data,
+                settings.slots,
+                "train",
+                settings.horizon,
+                wanted={"video"} if model.decoder is not None and settings.image_weight else set(),
+                load_model=context.load_model,
+                cache=context.cache,
+                as_released=context.as_released,
             )
-        if not self.as_released:
-            self._fit_to_slots(data)
+        if not context.as_released:
+            self._fit_to_slots()
 
-    def _fit_to_slots(self, data: str) -> None:
+    def _fit_to_slots(self) -> None:
         """The slots decide their width and their decoder, though the decoder may be left out."""
         config = self.model.config
-        decided = self.defaults_for(config, self.settings, data)
-        for name in ("slot_dim",) if config.size is None else ("slot_dim", *_OF_DECODER):
+        decided = self.defaults_for(config, self.settings, self.context)
+        names = ("slot_dim",) if config.size is None else ("slot_dim", *_DECODER_FIELDS)
+        for name in names:
             if getattr(config, name) != decided[name]:
                 raise ValueError(f"{name} must be {decided[name]} for these slots, got {getattr(config, name)}")
         # Also over starting weights, whose decoder may be that of another extractor.
-        if self.model.decoder is not None:
-            self.model.decoder.load_state_dict(load(self.settings.slots).decoder.state_dict())
+        if self.model.decoder is not None and self.settings.slots is not None:
+            extractor = self.context.load_model(Path(self.settings.slots))
+            self.model.decoder.load_state_dict(extractor.get_submodule("decoder").state_dict())
 
     @classmethod
-    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
-        if data == COLLISIONS:
+    def defaults_for(
+        cls, config: DynamicsConfig, settings: DynamicsSettings, context: TaskContext
+    ) -> dict[str, object]:
+        if context.data == COLLISIONS:
             return {"slot_dim": SLOT_DIM, "size": None, "stride": 1}
-        kind_of(data)
+        kind_of(context.data)  # refuses what is no video data
         if settings.slots is None:
             return {}
-        extractor = load(SlotStore(settings.slots).folder)
-        found = {"slot_dim": extractor.config.dim, "size": None, "extractor": weights_digest(extractor)}
-        shared = _OF_DECODER if isinstance(extractor, Extractor) else ()
-        return found | {name: getattr(extractor.config, name) for name in shared}
+        extractor = context.load_model(SlotStore(settings.slots).folder)
+        fields = vars(config_of(extractor))
+        defaults = {"slot_dim": fields["dim"], "size": None, "extractor": weights_digest(extractor)}
+        if isinstance(extractor, Extractor):
+            defaults |= {name: fields[name] for name in _DECODER_FIELDS}
+        return defaults
 
     @classmethod
     def unused(

@@ -9,7 +9,7 @@ from statm_models.training.settings import CosineSettings
 
 @dataclass(frozen=True)
 class ExtractorConfig:
-    """Each field is an override of `create`."""
+    """The defaults are SlotFormer's SAVi for CLEVRER. Each field is an override of `create`."""
 
     first_slots: ClassVar[str] = "learned"
     hinted: ClassVar[bool] = False
@@ -47,6 +47,8 @@ class ExtractorConfig:
 
 @dataclass(frozen=True)
 class ExtractorSettings(CosineSettings):
+    """How an extractor is trained. The defaults are SlotFormer's."""
+
     steps: int | None = 400_000
     batch_size: int = 64
     learning_rate: float = 1e-4

@@ -1,29 +1,29 @@
 """Training a CLEVRER extractor."""
 
-from pathlib import Path
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from statm_models.data.sources import kind_of, training_videos
 from statm_models.families.extractor.config import ExtractorConfig, ExtractorSettings
 from statm_models.families.extractor.model import Extractor
 from statm_models.tracking.windows import Windows, pictures_of
-from statm_models.training.task import Task
+from statm_models.training.task import Task, TaskContext
 
 
-class ExtractorTask(Task):
-    def __init__(
-        self, model: Extractor, settings: ExtractorSettings, data: str, cache: Path, device: torch.device
-    ) -> None:
-        super().__init__(model, settings, data, cache, device)
-        videos = training_videos(data, model.config.size, settings.frames, cache, as_released=self.as_released)
+class ExtractorTask(Task[Extractor, ExtractorConfig, ExtractorSettings]):
+    """Reconstruct windows of video, with a penalty that keeps the slots' variance near the prior's."""
+
+    def __init__(self, model: Extractor, settings: ExtractorSettings, context: TaskContext) -> None:
+        super().__init__(model, settings, context)
+        videos = training_videos(
+            context.data, model.config.size, settings.frames, context.cache, as_released=context.as_released
+        )
         self.examples = Windows(videos, model.config, settings.frames)
 
     @classmethod
-    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
-        kind_of(data)
+    def defaults_for(
+        cls, config: ExtractorConfig, settings: ExtractorSettings, context: TaskContext
+    ) -> dict[str, object]:
+        kind_of(context.data)  # refuses what is no video data
         return {}
 
     @classmethod

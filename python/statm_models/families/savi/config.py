@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from statm_kernels.toolkit import expect_choice, expect_positive, expect_probability
 
 TARGET_CHANNELS = {"depth": 1, "flow": 3, "rgb": 3}
-HINTS, UNHINTED = ("boxes", "centres", "masks"), ("learned", "noise", "gaussian")
+# The values of `first_slots` that condition the slots on the first frame's objects, and those that do not.
+HINTS = ("boxes", "centres", "masks")
+UNHINTED = ("learned", "noise", "gaussian")
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class SAViConfig:
 
     size: int = 64
     dim: int = 128
-    # Centre and widen pixels, positions and boxes, which shortens the start of training.
+    # Centre and scale pixels, positions and boxes, which shortens the start of training.
     standardize: bool = False
     # See and reconstruct frames in colours that stress hue over brightness, which suits natural video.
     emphasize_hue: bool = False
@@ -61,6 +63,7 @@ class SAViConfig:
 
     @property
     def hinted(self) -> bool:
+        """Whether the slots are conditioned on the first frame's objects."""
         return self.first_slots in HINTS
 
     def unused(self) -> dict[str, str]:
@@ -112,7 +115,8 @@ class SAViConfig:
         for layer in self.encoder_layers:
             if not isinstance(layer, tuple | list) or len(layer) != 3:
                 raise ValueError(f"each of encoder_layers must be (channels, kernel, stride), got {layer!r}")
-            expect_positive(encoder_channels=layer[0], encoder_kernel=layer[1], encoder_stride=layer[2])
+            channels, kernel, stride = layer
+            expect_positive(encoder_channels=channels, encoder_kernel=kernel, encoder_stride=stride)
         for stride in self.decoder_strides:
             expect_choice("each of decoder_strides", stride, (1, 2))
         for target in self.targets:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from statm_models.families.record import Preset
 from statm_models.families.savi.config import SAViConfig
 from statm_models.families.savi.settings import SAViSettings
 
@@ -28,10 +29,8 @@ _TINY_SETTINGS = SAViSettings(
 _SIZES = {"small": SAViConfig(), "medium": _MEDIUM, "large": _LARGE, "pp": _PP}
 
 PRESETS = {
-    **{
-        f"{prefix}_{size}": (replace(config, fusion=fusion), SAViSettings(crop=size == "pp"))
-        for prefix, fusion in (("savi", "none"), ("statm_savi", "t+s"))
-        for size, config in _SIZES.items()
-    },
-    "statm_savi_tiny": (_TINY, _TINY_SETTINGS),
+    f"{prefix}_{size}": Preset(replace(config, fusion=fusion), SAViSettings(crop=size == "pp"))
+    for prefix, fusion in (("savi", "none"), ("statm_savi", "t+s"))
+    for size, config in _SIZES.items()
 }
+PRESETS["statm_savi_tiny"] = Preset(_TINY, _TINY_SETTINGS)

@@ -2,69 +2,89 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from statm_models.data.sources import kind_of, training_videos
+from statm_models.families.savi.config import SAViConfig
 from statm_models.families.savi.model import SAVi
+from statm_models.families.savi.pixel_decoder import PixelDecoder
 from statm_models.families.savi.sampled_loss import OPENING, POINTS, sampled_loss
 from statm_models.families.savi.settings import SAViSettings
-from statm_models.tracking.inputs import hints
+from statm_models.tracking.inputs import conditioning
 from statm_models.tracking.windows import Windows, pictures_of
 from statm_models.training.settings import warm_cosine
 from statm_models.training.soap import Soap, soap_schedule
-from statm_models.training.task import Task
+from statm_models.training.task import Task, TaskContext
 
 _EARLY_SHARE = 0.6
 # Augmented clips are cropped from frames that are this much larger than the model's, so that they stay sharp.
 _OVERSAMPLING = 1.5
 
 
+class _Stage(NamedTuple):
+    """Until so many steps are done, windows have so many frames."""
+
+    steps: float
+    frames: int
+
+
 @dataclass
 class _Clips(Windows):
     """Windows that may grow as the run goes on, with the draws that choose the sampled loss's pixels."""
 
-    # (steps, frames): until so many steps are done, windows have that length.
-    stages: Sequence[tuple[float, int]] = ()
+    stages: Sequence[_Stage] = ()
+    draws_pixels: bool = False
 
     def at_step(self, step: int) -> Self:
-        return next((replace(self, frames=frames) for steps, frames in self.stages if step < steps), self)
+        for stage in self.stages:
+            if step < stage.steps:
+                return replace(self, frames=stage.frames)
+        return self
 
     def example(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
         example = super().example(index, rng)
-        if self.config.decoder == "pixel":
+        if self.draws_pixels:
             # They come with the example, so that they do not depend on its batch.
             example["draws"] = torch.from_numpy(rng.random((self.frames, POINTS, 3), np.float32))
         return example
 
 
-class SAViTask(Task):
+class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
     """The paper's recipe; for the pixel decoder, the sampled loss and SOAP."""
 
     set_by_data = ("targets",)
 
-    def __init__(self, model: SAVi, settings: SAViSettings, data: str, cache: Path, device: torch.device) -> None:
-        super().__init__(model, settings, data, cache, device)
+    def __init__(self, model: SAVi, settings: SAViSettings, context: TaskContext) -> None:
+        super().__init__(model, settings, context)
         config = model.config
         self._sampled = config.decoder == "pixel"
         size = round(_OVERSAMPLING * config.size) if settings.augment else config.size
-        videos = training_videos(data, size, settings.frames, cache, as_released=self.as_released)
-        clips = _Clips(videos, config, settings.frames, config.targets, settings.crop, augment=settings.augment)
+        videos = training_videos(context.data, size, settings.frames, context.cache, as_released=context.as_released)
+        clips = _Clips(
+            videos,
+            config,
+            settings.frames,
+            config.targets,
+            settings.crop,
+            augment=settings.augment,
+            draws_pixels=self._sampled,
+        )
         self.examples = clips
         if settings.early_frames is not None:
-            opening = [(OPENING * self.steps, 1)] if self._sampled else []
-            clips.stages = [*opening, (_EARLY_SHARE * self.steps, min(settings.early_frames, settings.frames))]
+            opening = [_Stage(OPENING * self.steps, frames=1)] if self._sampled else []
+            early = _Stage(_EARLY_SHARE * self.steps, frames=min(settings.early_frames, settings.frames))
+            clips.stages = [*opening, early]
 
     @classmethod
-    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
-        kind = kind_of(data)
+    def defaults_for(cls, config: SAViConfig, settings: SAViSettings, context: TaskContext) -> dict[str, object]:
+        kind = kind_of(context.data)
         if kind in ("shapes", "movi"):
             return {"targets": ("flow",)} if kind == "shapes" and "depth" in config.targets else {}
-        defaults: dict[str, Any] = {"targets": ("rgb",), "first_slots": "learned"}
+        defaults: dict[str, object] = {"targets": ("rgb",), "first_slots": "learned"}
         if kind == "own" and config.decoder == "pixel":
             defaults |= {"slots": 10, "emphasize_hue": True, "frames": 4, "augment": True}
             if config.first_slots not in ("noise", "gaussian"):
@@ -72,31 +92,34 @@ class SAViTask(Task):
         return defaults
 
     @classmethod
-    def unused(cls, config: Any, settings: Any, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(cls, config: SAViConfig, settings: SAViSettings, data: str, from_weights: bool) -> dict[str, str]:
         unused = {} if kind_of(data) == "own" else {"augment": "it is for your own videos; data sets have crop"}
         if settings.early_frames is not None and settings.early_frames >= settings.frames:
             unused["early_frames"] = f"clips have only frames={settings.frames}"
         return unused
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        model, progress = self.model, step / self.steps
+        model = self.model
+        progress = step / self.steps
         frames = slice(1 if self._sampled and progress < OPENING else None)
-        tracks = model.track(batch["video"][:, frames], **hints(batch, model.config))
+        tracks = model.track(batch["video"][:, frames], **conditioning(batch, model.config))
         targets = {name: batch[name][:, frames] for name in model.targets}
         if not self._sampled:
             return model.loss(tracks, targets, batch["counted"])
-        target, draws = model.packed_targets(targets), batch["draws"][:, frames]
-        loss = sampled_loss(model.decoder, tracks.slots, target, batch.get("boxes"), draws, progress)
+        target = model.packed_targets(targets)
+        draws = batch["draws"][:, frames]
+        loss = sampled_loss(
+            cast(PixelDecoder, model.decoder), tracks.slots, target, batch.get("boxes"), draws, progress
+        )
         return (loss * batch["counted"][:, frames]).mean(), {}
 
     def optimizer(self) -> torch.optim.Optimizer:
-        return Soap(self.model.parameters(), 0) if self._sampled else super().optimizer()
+        return Soap(self.model.parameters(), lr=0) if self._sampled else super().optimizer()
 
-    def rates(self, step: int, scores: Sequence[float]) -> list[float]:
+    def learning_rates(self, step: int, scores: Sequence[float]) -> list[float]:
         warmup = min(5000, self.steps // 20) if self.settings.warmup_steps is None else self.settings.warmup_steps
-        return [
-            self.settings.learning_rate * (soap_schedule if self._sampled else warm_cosine)(step, warmup, self.steps)
-        ]
+        schedule = soap_schedule if self._sampled else warm_cosine
+        return [self.settings.learning_rate * schedule(step, warmup, self.steps)]
 
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return pictures_of(self.model, batch)

@@ -6,6 +6,7 @@ from typing import ClassVar
 from statm_kernels.toolkit import expect_choice, expect_positive, expect_probability
 from statm_models.training.settings import Settings
 
+# The side of the square of pixels that one token stands for.
 PATCH = 4
 
 
@@ -59,7 +60,7 @@ class STEVEConfig:
 
 @dataclass(frozen=True)
 class STEVESettings(Settings):
-    """`learning_rate` is the slot encoder's."""
+    """How STEVE is trained. `learning_rate` is the slot encoder's; the dVAE and the decoder have their own."""
 
     steps: int | None = 200_000
     batch_size: int = 24

@@ -146,24 +146,29 @@ class STKETConfig:
 
     @property
     def dim(self) -> int:
+        """The width of a pair's row."""
         return 3 * self.part_dim + 2 * self.embedding_dim
 
     @property
     def class_labels(self) -> tuple[str, ...]:
-        """By class, from the background on."""
+        """The name of each class, from the background on."""
         return "background", *(self.object_names or _named(OBJECTS, self.object_classes - 1, "object", 1))
 
     @property
     def predicate_labels(self) -> tuple[str, ...]:
+        """The name of each predicate."""
         return self.predicate_names or _named(PREDICATES, sum(self.predicates), "predicate", 0)
 
 
 def _named(usual: tuple[str, ...], count: int, kind: str, first: int) -> tuple[str, ...]:
+    """Action Genome's names if there are `count` of them, and otherwise numbered ones."""
     return usual if len(usual) == count else tuple(f"{kind}_{number}" for number in range(first, first + count))
 
 
 @dataclass(frozen=True)
 class STKETSettings(Settings):
+    """How STKET is trained. `batch_size` counts videos."""
+
     steps: int | None = None
     epochs: int = 10
     batch_size: int = 1

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,12 +27,22 @@ class _Entry:
     label: str | None = None
 
 
+class _Box(NamedTuple):
+    corners: tuple[float, float, float, float]
+    label: int
+
+    @property
+    def diagonal(self) -> float:
+        x1, y1, x2, y2 = self.corners
+        return math.hypot(x2 - x1, y2 - y1)
+
+
 def read_boxes(path: Path, config: STKETConfig) -> dict[int, Given]:
-    """By the frame's number in the video."""
+    """The checked boxes of each frame, by its number in the video. The person's comes first."""
     classes = {
         plain(word): number for number, name in enumerate(config.class_labels) for word in (*name.split("/"), name)
     }
-    frames = defaultdict(list)
+    frames: dict[int, list[_Box]] = defaultdict(list)
     with json_of(path) as entries:
         for entry in validated(list[_Entry], entries):
             x1, y1, x2, y2 = entry.box
@@ -42,24 +53,28 @@ def read_boxes(path: Path, config: STKETConfig) -> dict[int, Given]:
                 raise ValueError(
                     f"predcls needs a label from {', '.join(config.class_labels[1:])}; got {entry.label!r}"
                 )
-            frames[entry.frame].append((label != PERSON, entry.box, label))
+            frames[entry.frame].append(_Box(entry.box, label))
         for number, boxes in frames.items():
             if len(boxes) > _MAX_PER_FRAME:
                 raise ValueError(f"frame {number} has more than {_MAX_PER_FRAME} boxes")
-            if config.protocol == "predcls" and [label for *_, label in boxes].count(PERSON) != 1:
+            if config.protocol == "predcls" and [box.label for box in boxes].count(PERSON) != 1:
                 raise ValueError(f"frame {number} must have exactly one person")
-            boxes.sort(key=lambda each: each[0])
-        if max((math.dist(box[:2], box[2:]) for boxes in frames.values() for _, box, _ in boxes), default=0) <= 2**0.5:
+            boxes.sort(key=lambda box: box.label != PERSON)
+        if all(box.diagonal <= math.sqrt(2) for boxes in frames.values() for box in boxes):
             raise ValueError("it has no box larger than a pixel; boxes are in pixels, and not fractions of the frame")
     return {
-        t: Given(np.array([x[1] for x in boxes], np.float32), np.array([x[2] for x in boxes]))
-        for t, boxes in frames.items()
+        number: Given(np.array([box.corners for box in boxes], np.float32), np.array([box.label for box in boxes]))
+        for number, boxes in frames.items()
     }
 
 
 def expect_boxes_in_video(given: Mapping[int, Given], video: str | os.PathLike[str]) -> None:
-    """It decodes the video up to the last boxes, which takes far less time than the detector would lose."""
-    last, number = max(given), 0
+    """Raise if a box lies outside its frame, or a frame past the video's end.
+
+    It decodes the video up to the last boxes, which takes far less time than the detector would lose.
+    """
+    last = max(given)
+    number = 0
     for number, frame in enumerate(iter_frames(video)):
         _, height, width = frame.pixels.shape
         for box in given[number].boxes.tolist() if number in given else ():

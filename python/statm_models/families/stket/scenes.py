@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from statm_models.commands.load import load_detector
 from statm_models.data.action_genome import Annotated, expect_frames, is_action_genome, read_frames, read_split
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES
 from statm_models.families.stket.config import UNION_SIDE, STKETConfig
+from statm_models.families.stket.detector_file import load_detector
 from statm_models.families.stket.protocols import Given, in_sequence, observe
 from statm_models.families.stket.scene import FORMAT_VERSION, Scene, read_scene, write_scene
 from statm_models.util.files import content_digest, existing
@@ -29,20 +29,25 @@ DetectorFile = str | os.PathLike[str] | None
 
 # A guess, for the disk cost of SGDet. It is stated as one.
 _DETECTIONS_PER_FRAME = 10
+# A pair's union feature in float16; and a box's feature, class scores and coordinates in float32.
+_BYTES_PER_PAIR = 2 * 1024 * UNION_SIDE**2
+_BYTES_PER_BOX = 4 * (2048 + 48)
 
 
 class Split(ABC):
+    """The videos of one split, as scenes."""
+
     names: list[str]
     description: str
     fingerprint: str
 
     @abstractmethod
     def files(self, indices: Sequence[int], training: bool) -> list[Path]:
-        """Of those videos, each readable by `read_scene`."""
+        """A file for each of those videos, which `read_scene` reads."""
 
     @abstractmethod
     def scene(self, index: int) -> Scene:
-        """For testing."""
+        """That video's scene as it is at test time."""
 
     @abstractmethod
     def content(self) -> str:
@@ -52,6 +57,7 @@ class Split(ABC):
 def open_split(
     data: str, split: str, config: STKETConfig, detector: DetectorFile, cache: Path | None, device: torch.device
 ) -> Split:
+    """That split of the folder `data`, whichever of the two kinds it is."""
     root = existing(data)
     if is_action_genome(root):
         return ActionGenome(root, split, config, detector, cache, device)
@@ -59,15 +65,15 @@ def open_split(
 
 
 class OwnDetections(Split):
+    """A user's files, SPLIT/*.npz."""
+
     def __init__(self, root: Path, split: str, config: STKETConfig) -> None:
         self._config = config
         self._files = sorted(file for file in (root / split).glob("*.npz") if not file.name.startswith("."))
         if not self._files:
             raise ValueError(f"{root}: holds neither Action Genome's annotations nor detections as {split}/*.npz")
-        self.names, self.description = (
-            [file.stem for file in self._files],
-            f"detections {split}, {len(self._files):,} videos",
-        )
+        self.names = [file.stem for file in self._files]
+        self.description = f"detections {split}, {len(self._files):,} videos"
         self.fingerprint = repr([(file.name, file.stat().st_size) for file in self._files])
 
     def files(self, indices: Sequence[int], training: bool) -> list[Path]:
@@ -81,11 +87,14 @@ class OwnDetections(Split):
 
 
 def expect_detector_fits(config: STKETConfig) -> None:
+    """Raise unless the model takes features and classes of the published detector's sizes."""
     if (config.feature_dim, config.union_channels, config.object_classes) != (2048, 1024, len(OBJECTS) + 1):
         raise ValueError("the detector gives feature_dim=2048, union_channels=1024 and object_classes=37")
 
 
 class ActionGenome(Split):
+    """Annotated frames, which go through the detector when first needed. With a `cache`, only once."""
+
     def __init__(
         self,
         root: Path,
@@ -100,7 +109,10 @@ class ActionGenome(Split):
         expect_detector_fits(config)
         if sum(config.predicates) != len(PREDICATES):
             raise ValueError(f"Action Genome has {len(PREDICATES)} predicates, and the model {sum(config.predicates)}")
-        self._config, self._weights, self._cache, self._device = config, existing(detector), cache, device
+        self._config = config
+        self._weights = existing(detector)
+        self._cache = cache
+        self._device = device
         self._videos = read_split(root, split, drop_small=config.protocol != "predcls")
         if not self._videos:
             raise ValueError(f"{root}: has no usable video in its {split} split")
@@ -108,16 +120,14 @@ class ActionGenome(Split):
             expect_frames(video)
         with self._weights.open("rb") as file:
             self._digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self.names, self.description = (
-            [video.name for video in self._videos],
-            f"Action Genome {split}, {len(self._videos):,} videos",
-        )
-        self.fingerprint = repr([self._key(video, True) for video in self._videos])
+        self.names = [video.name for video in self._videos]
+        self.description = f"Action Genome {split}, {len(self._videos):,} videos"
+        self.fingerprint = repr([self._key(video, training=True) for video in self._videos])
 
     def scene(self, index: int) -> Scene:
         if self._cache is None:
-            return self._observed(self._videos[index], False)
-        return read_scene(self._cached(index, False), self._config)
+            return self._observed(self._videos[index], training=False)
+        return read_scene(self._cached(index, training=False), self._config)
 
     def content(self) -> str:
         return hashlib.sha256(repr((self.fingerprint, self._frame_digests)).encode()).hexdigest()
@@ -127,10 +137,8 @@ class ActionGenome(Split):
         missing = [index for index in indices if not self._path(index, training).exists()]
         if missing:
             self._cache.mkdir(parents=True, exist_ok=True)
-            cost, free = (
-                sum(self._bytes(self._videos[i], training) for i in missing),
-                shutil.disk_usage(self._cache).free,
-            )
+            cost = sum(self._bytes(self._videos[index], training) for index in missing)
+            free = shutil.disk_usage(self._cache).free
             claim = f"detector features of {len(missing):,} videos will take about {cost / 1e9:.3g} GB in {self._cache}"
             if self._config.protocol == "sgdet":
                 claim += f", at {_DETECTIONS_PER_FRAME} detections a frame"
@@ -156,9 +164,8 @@ class ActionGenome(Split):
         config = self._config
         mode = config.protocol, training or config.protocol == "predcls", config.short_side, FORMAT_VERSION
         arrays = b"".join(x.tobytes() for x in video.truth if x is not None)
-        return hashlib.sha256(repr((mode, self._digest, [x.name for x in video.frames])).encode() + arrays).hexdigest()[
-            :16
-        ]
+        source = repr((mode, self._digest, [frame.name for frame in video.frames]))
+        return hashlib.sha256(source.encode() + arrays).hexdigest()[:16]
 
     def _path(self, index: int, training: bool) -> Path:
         assert self._cache is not None
@@ -172,7 +179,8 @@ class ActionGenome(Split):
         return path
 
     def _observed(self, video: Annotated, training: bool) -> Scene:
-        truth, config = video.truth, self._config
+        truth = video.truth
+        config = self._config
         givens = (
             Given(truth.boxes[truth.box_frame == t], truth.labels[truth.box_frame == t])
             for t in range(len(video.frames))
@@ -184,8 +192,10 @@ class ActionGenome(Split):
         return Scene(in_sequence(frames), truth, aligned=training or config.protocol != "sgdet")
 
     def _bytes(self, video: Annotated, training: bool) -> int:
-        per_frame, protocol = np.bincount(video.truth.box_frame), self._config.protocol
+        """About how large the video's cached file is."""
+        per_frame = np.bincount(video.truth.box_frame)
+        protocol = self._config.protocol
         boxes = per_frame + _DETECTIONS_PER_FRAME * (protocol == "sgdet")
         tested = {"predcls": per_frame - 1, "sgcls": per_frame * (per_frame - 1) // 2, "sgdet": boxes - per_frame}
         pairs = per_frame - 1 if training else tested[protocol]
-        return int(2 * 1024 * UNION_SIDE**2 * pairs.sum() + 4 * (2048 + 48) * boxes.sum())
+        return int(_BYTES_PER_PAIR * pairs.sum() + _BYTES_PER_BOX * boxes.sum())

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +19,17 @@ from statm_models.families.stket.model import STKET
 from statm_models.families.stket.scene import read_scene
 from statm_models.families.stket.scene_checks import check_each, count_true_triplets, training_example
 from statm_models.families.stket.scenes import open_split
-from statm_models.training.task import Examples, Task
+from statm_models.training.task import Examples, Task, TaskContext
 from statm_models.util.files import existing
 
-_LEAST_GAIN, _LEAST_RATE = 1e-3, 1e-7
+_MIN_IMPROVEMENT = 1e-3
+_MIN_LEARNING_RATE = 1e-7
 
 
 @dataclass
-class SceneFiles(Examples):
+class SceneFiles(Examples[tuple[Detections, Tensor]]):
+    """An example is one video's detections, with the true predicates of its pairs."""
+
     files: list[Path]
     config: STKETConfig
     description: str
@@ -40,18 +42,20 @@ class SceneFiles(Examples):
     def example(self, index: int, rng: np.random.Generator) -> tuple[Detections, Tensor]:
         return training_example(self.files[index], self.config)
 
-    def collate(self, examples: list) -> Any:
-        return [list(column) for column in zip(*examples, strict=True)]
+    def collate(self, examples: list[tuple[Detections, Tensor]]) -> tuple[list[Detections], list[Tensor]]:
+        return [video for video, _ in examples], [targets for _, targets in examples]
 
 
-class STKETTask(Task):
+class STKETTask(Task[STKET, STKETConfig, STKETSettings]):
+    """Predict each pair's predicates. Held-out videos drive the learning rate and choose the best model."""
+
     examples: SceneFiles
 
-    def __init__(self, model: STKET, settings: STKETSettings, data: str, cache: Path, device: torch.device) -> None:
-        super().__init__(model, settings, data, cache, device)
+    def __init__(self, model: STKET, settings: STKETSettings, context: TaskContext) -> None:
+        super().__init__(model, settings, context)
         config = model.config
         self._glove = read_glove(existing(settings.glove), config) if settings.glove else None
-        split = open_split(data, "train", config, settings.detector, cache, device)
+        split = open_split(context.data, "train", config, settings.detector, context.cache, context.device)
         # The same videos for every seed, so that runs share a cache and can be compared.
         order = np.random.default_rng(0).permutation(len(split.names)).tolist()
         held = min(math.ceil(settings.held_out * len(order)), len(order) - 1)
@@ -68,8 +72,8 @@ class STKETTask(Task):
             )
 
     @classmethod
-    def defaults_for(cls, config: Any, settings: Any, data: str) -> dict[str, Any]:
-        existing(data)
+    def defaults_for(cls, config: STKETConfig, settings: STKETSettings, context: TaskContext) -> dict[str, object]:
+        existing(context.data)
         return {}
 
     @classmethod
@@ -89,7 +93,7 @@ class STKETTask(Task):
         video, targets = training_example(file, self.model.config)
         return video.labels[video.pairs[:, 1]].numpy(), targets.numpy()
 
-    def loss(self, batch: list, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: tuple[list[Detections], list[Tensor]], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model.losses(*batch)
         return torch.stack(list(losses.values())).sum(), losses
 
@@ -97,13 +101,20 @@ class STKETTask(Task):
         parameters = [p for p in self.model.parameters() if p.requires_grad]
         return torch.optim.AdamW(parameters, weight_decay=self.settings.weight_decay, fused=True)
 
-    def rates(self, step: int, scores: Sequence[float]) -> list[float]:
-        """Halved after each epoch that brings no gain."""
-        rate, best = self.settings.learning_rate, -math.inf
+    def learning_rates(self, step: int, scores: Sequence[float]) -> list[float]:
+        """Halved after each epoch that brings no improvement."""
+        learning_rate = self.settings.learning_rate
+        best = -math.inf
         for score in scores:
-            rate, best = (rate, score) if score > best + _LEAST_GAIN else (max(rate / 2, min(rate, _LEAST_RATE)), best)
-        return [rate]
+            if score > best + _MIN_IMPROVEMENT:
+                best = score
+            elif learning_rate > _MIN_LEARNING_RATE:
+                learning_rate = max(learning_rate / 2, _MIN_LEARNING_RATE)
+        return [learning_rate]
 
     def validate(self, device: torch.device, step: int) -> float:
-        scenes = (read_scene(file, self.model.config) for file in self._held_out)
-        return recall_over(self.model, scenes, list(map(str, self._held_out))).summary()["with/R@20"]
+        files = self._held_out
+        recall = recall_over(
+            self.model, lambda index: read_scene(files[index], self.model.config), list(map(str, files))
+        )
+        return recall.summary()["with/R@20"]

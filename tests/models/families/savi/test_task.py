@@ -3,8 +3,9 @@ import torch
 from statm_models import create, load, moving_shapes, train
 from statm_models.data import scenes as scenes_module
 from statm_models.families.savi import task as savi_task
-from statm_models.presets import PRESETS
+from statm_models.registry import PRESETS
 from statm_models.training.order import Order
+from statm_models.training.task import TaskContext
 
 
 def test_the_opening_binds_each_slot_to_its_box(tmp_path, monkeypatch):
@@ -27,7 +28,8 @@ def test_a_seed_repeats_and_training_reads_no_labels(tmp_path, monkeypatch):
 
 def test_clips_grow_with_the_step_however_a_batch_is_split(tmp_path):
     model, settings = create("statm_savi_tiny", size=16), PRESETS["statm_savi_tiny"].settings
-    examples = savi_task.SAViTask(model, settings, "builtin:shapes", tmp_path, torch.device("cpu")).examples
+    context = TaskContext("savi", "builtin:shapes", tmp_path, torch.device("cpu"), load)
+    examples = savi_task.SAViTask(model, settings, context).examples
     for step, frames in [(0, 1), (215, 1), (216, 6), (1079, 6), (1080, 12)]:
         whole = Order(examples, 0, 8).batch(step)["video"]
         second_half = Order(examples, 0, 8, first_step=step, accumulate=2).batch(1)["video"]

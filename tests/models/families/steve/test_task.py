@@ -5,6 +5,7 @@ import torch
 
 import statm_models
 from statm_models import create
+from statm_models.registry import PRESETS
 from tests.support.cli import as_options, statm_json
 from tests.support.recorded import DATA
 from tests.support.small_models import SMALL_STEVE
@@ -33,7 +34,7 @@ def test_the_schedules():
     from statm_models.families.steve.task import STEVETask, temperature
 
     task = STEVETask.__new__(STEVETask)
-    task.settings = statm_models.presets.PRESETS["steve"].settings
-    assert task.rates(0, []) == pytest.approx([1e-4 / 30_000, 3e-4, 3e-4 / 30_000])
-    assert task.rates(250_000, []) == pytest.approx([5e-5, 3e-4, 1.5e-4])
+    task.settings = PRESETS["steve"].settings
+    assert task.learning_rates(0, []) == pytest.approx([1e-4 / 30_000, 3e-4, 3e-4 / 30_000])
+    assert task.learning_rates(250_000, []) == pytest.approx([5e-5, 3e-4, 1.5e-4])
     assert [temperature(step, 30_000) for step in (0, 15_000, 90_000)] == pytest.approx([1, 0.55, 0.1])

@@ -10,6 +10,7 @@ from PIL import Image
 
 import statm_models
 from bench.stket import example_video
+from statm_models.registry import PRESETS
 from tests.support.cli import as_options, assert_refused, statm, statm_json
 from tests.support.pickles import MakesFolder
 from tests.support.recorded import ACTION_GENOME, DATA
@@ -153,9 +154,9 @@ def test_own_detections_with_empty_frames_and_videos_resume_to_the_same_bits(tmp
 
 def test_the_rate_halves_after_each_epoch_without_a_gain():
     task = STKETTask.__new__(STKETTask)
-    task.settings = statm_models.presets.PRESETS["stket"].settings
-    assert task.rates(0, [0.5, 0.5005, 0.6, 0.1]) == [5e-6]
-    assert task.rates(0, [0.5] * 20) == [1e-7]
+    task.settings = PRESETS["stket"].settings
+    assert task.learning_rates(0, [0.5, 0.5005, 0.6, 0.1]) == [5e-6]
+    assert task.learning_rates(0, [0.5] * 20) == [1e-7]
 
 
 def test_glove_vectors_start_the_embeddings(tmp_path):
