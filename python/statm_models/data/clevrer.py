@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,18 @@ from statm_models.util.files import content_digest, json_of
 
 SPLITS = {"train": range(10_000), "validation": range(10_000, 15_000), "test": range(15_000, 20_000)}
 FRAMES = 128
-_NAME = re.compile(r"(video)_(\d{5})\.mp4|(annotation|proposal)_(\d{5})\.json|(train|val|validation|test)\.json")
+_VIDEO_NAME = re.compile(r"(?P<kind>video)_(?P<number>\d{5})\.mp4")
+_JSON_NAME = re.compile(r"(?P<kind>annotation|proposal)_(?P<number>\d{5})\.json")
+_SPLIT_OF_QUESTIONS = {
+    "train.json": "train",
+    "val.json": "validation",
+    "validation.json": "validation",
+    "test.json": "test",
+}
+_MAX_DEPTH = 5
+
+# A file's kind, and its video's number or its split.
+FileKey = tuple[str, int | str]
 
 
 class SkippedVideoWarning(UserWarning):
@@ -29,35 +39,38 @@ class SkippedVideoWarning(UserWarning):
 
 
 @lru_cache(4)
-def _index(root: Path, modified: int) -> dict[tuple[str, Any], Path]:
-    found: dict[tuple[str, Any], Path] = {}
+def _index(root: Path, modified: int) -> dict[FileKey, Path]:
+    files: dict[FileKey, Path] = {}
     for folder, folders, names in os.walk(root, followlinks=True):
-        deep = len(Path(folder).relative_to(root).parts) > 5
-        folders[:] = [] if deep else sorted(name for name in folders if not name.startswith("."))
-        for match in filter(None, map(_NAME.fullmatch, names)):
-            split = "validation" if match[5] == "val" else match[5]
-            key = ("questions", split) if split else (match[1] or match[3], int(match[2] or match[4]))
-            found.setdefault(key, Path(folder, match[0]))
-    return found
+        too_deep = len(Path(folder).relative_to(root).parts) > _MAX_DEPTH
+        folders[:] = [] if too_deep else sorted(name for name in folders if not name.startswith("."))
+        for name in names:
+            if match := _VIDEO_NAME.fullmatch(name) or _JSON_NAME.fullmatch(name):
+                files.setdefault((match["kind"], int(match["number"])), Path(folder, name))
+            elif name in _SPLIT_OF_QUESTIONS:
+                files.setdefault(("questions", _SPLIT_OF_QUESTIONS[name]), Path(folder, name))
+    return files
 
 
-def files_in(root: Path) -> dict[tuple[str, Any], Path]:
-    """By ("video", number), ("annotation", number), ("proposal", number) and ("questions", split)."""
+def files_in(root: Path) -> dict[FileKey, Path]:
+    """The files under `root`, by ("video", "annotation" or "proposal", number) and by ("questions", split)."""
     return _index(root.resolve(), root.stat().st_mtime_ns)
 
 
 def is_clevrer(root: Path) -> bool:
-    """Others name their files video_00001.mp4 too, but do not put them in folders of a thousand."""
+    """Whether `root` holds CLEVRER. Others name their files video_00001.mp4 too, but not in folders of a thousand."""
     files = files_in(root)
     in_thousands = any(re.fullmatch(r"video_\d{5}-\d{5}", file.parent.name) for file in files.values())
     return in_thousands or any(kind in ("annotation", "proposal") for kind, _ in files)
 
 
 def report_skipped(error: Exception) -> None:
+    """Warn that the video which `error` names is left out."""
     warnings.warn(f"{error}; that video is left out", SkippedVideoWarning, stacklevel=2)
 
 
 def part_of(root: Path, kind: str, number: int) -> Path:
+    """The "video", "annotation" or "proposal" file of that video, or a ValueError that names it."""
     if (file := files_in(root).get((kind, number))) is None:
         raise ValueError(f"{root}: has no {kind}_{number:05}.{'mp4' if kind == 'video' else 'json'}")
     return file
@@ -72,35 +85,52 @@ def entrances(root: Path, number: int) -> list[int]:
 
 
 def true_ids(path: Path, start: int, frames: int, size: int) -> torch.Tensor:
-    """1 + the place in its frame's list of the first mask over each pixel. That place is no identity across frames."""
+    """A proposal file's masks for `frames` frames from `start`, as ids: uint8 [frames, size, size].
+
+    An id is 1 + the place in its frame's list of the first mask over that pixel. It is no identity across frames.
+    """
     ids = np.zeros((frames, size, size), np.uint8)
     with json_of(path) as proposal:
         for plane, frame in zip(ids, proposal["frames"][start : start + frames], strict=True):
             for place, each in reversed(list(enumerate(frame["objects"][:255], 1))):
-                (height, width), ends = each["mask"]["size"], np.cumsum(_runs(each["mask"]["counts"]))
-                rows, columns = (np.arange(size) * side // size for side in (height, width))
+                height, width = each["mask"]["size"]
+                ends = np.cumsum(_runs(each["mask"]["counts"]))
+                rows = np.arange(size) * height // size
+                columns = np.arange(size) * width // size
                 if ends[-1] != height * width:
                     raise ValueError("a mask's runs do not add up to its size")
-                plane[ends.searchsorted(rows[:, None] + height * columns, "right") % 2 == 1] = place
+                # Runs go down the columns, and every second one is inside the mask.
+                run_of_pixel = ends.searchsorted(rows[:, None] + height * columns, "right")
+                plane[run_of_pixel % 2 == 1] = place
     return torch.from_numpy(ids)
 
 
 def _runs(counts: str) -> list[int]:
-    """COCO's compressed run lengths."""
+    """Decode COCO's compressed run lengths. A character holds five bits, and a sixth says that more follow."""
     runs: list[int] = []
     value = shift = 0
     for digit in (ord(character) - 48 for character in counts):
-        value, shift = value | (digit & 31) << shift, shift + 5
+        value |= (digit & 31) << shift
+        shift += 5
         if shift > 35:
             raise ValueError("a mask has a run of impossible length")
         if not digit & 32:
-            runs.append(value - ((digit & 16) << shift - 4) + (runs[-2] if len(runs) > 2 else 0))
+            if digit & 16:  # the sign bit
+                value -= 1 << shift
+            if len(runs) > 2:  # later runs are stored as differences
+                value += runs[-2]
+            runs.append(value)
             value = shift = 0
     return runs
 
 
 class Clevrer(Videos):
-    """Frames are squeezed to `size` with no antialiasing. A `cache` finds unreadable videos at the start."""
+    """One split of CLEVRER.
+
+    Args:
+        size: frames are squeezed to this side, with no antialiasing.
+        cache: a folder for the decoded frames. With one, unreadable videos are found at the start.
+    """
 
     provides = frozenset({"labels"})
     frames = FRAMES
@@ -110,7 +140,9 @@ class Clevrer(Videos):
         _index.cache_clear()  # the root's time does not show what changed deeper down
         files = files_in(root)
         self.numbers = [number for number in SPLITS.get(split, ()) if ("video", number) in files]
-        self._root, self._size, self._cached = root, size, {}
+        self._root = root
+        self._size = size
+        self._cached: dict[int, Path] = {}
         if cache is not None and self.numbers:
             found = each_in_threads(lambda number: self._cache(files["video", number], cache), self.numbers)
             self._cached = {number: file for number, file in zip(self.numbers, found, strict=True) if file}
@@ -119,17 +151,19 @@ class Clevrer(Videos):
             raise ValueError(
                 f"{root}: has no readable CLEVRER video of the split {split!r}; splits are {', '.join(SPLITS)}"
             )
-        self.description, self.fingerprint = f"CLEVRER {split}, {len(self):,} videos", repr(self.numbers)
+        self.description = f"CLEVRER {split}, {len(self):,} videos"
+        self.fingerprint = repr(self.numbers)
 
     @cached_property
     def digests(self) -> list[str]:
-        """Of each video's file."""
+        """A digest of each video's file."""
         files = [part_of(self._root, "video", number) for number in self.numbers]
         with ThreadPoolExecutor() as pool:
             return list(pool.map(_digest, files))
 
     @cached_property
     def content(self) -> str:  # type: ignore[override]
+        """A digest of all the videos' bytes."""
         return hashlib.sha256("".join(self.digests).encode()).hexdigest()
 
     def __len__(self) -> int:
@@ -142,21 +176,19 @@ class Clevrer(Videos):
         return range(max(FRAMES - frames, 0) + 1)
 
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
-        number, count = self.numbers[index], min(frames, FRAMES - start)
-        # First, so that a download without masks fails before any video is decoded.
-        labels = (
-            true_ids(part_of(self._root, "proposal", number), start, count, self._size) if "labels" in wanted else None
-        )
+        number = self.numbers[index]
+        count = min(frames, FRAMES - start)
+        labels = None
+        if "labels" in wanted:  # first, so that a download without masks fails before any video is decoded
+            labels = true_ids(part_of(self._root, "proposal", number), start, count, self._size)
         if number in self._cached:
             clip = cached_clip(self._cached[number], start, count)
         else:
             file = part_of(self._root, "video", number)
-            some = [
-                squeezed(x.pixels[None] / 255, self._size, self._size, False)
-                for x in islice(iter_frames(file), start, start + count)
-            ]
-            _expect_whole(file, len(some), count)
-            clip = Clip(torch.cat(some), torch.ones(count, dtype=torch.bool))
+            window = islice(iter_frames(file), start, start + count)
+            resized = [squeezed(frame.pixels[None] / 255, self._size, self._size, antialias=False) for frame in window]
+            _expect_whole(file, len(resized), count)
+            clip = Clip(torch.cat(resized), torch.ones(count, dtype=torch.bool))
         return clip._replace(labels=labels).padded(frames)
 
     def _cache(self, video: Path, cache: Path) -> Path | None:

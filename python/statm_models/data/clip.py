@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_LEAST_CROP_AREA = 0.75
+_MIN_CROP_AREA = 0.75
 
 
 class Crop(NamedTuple):
+    """A rectangle of a frame, in pixels."""
+
     top: int
     left: int
     height: int
@@ -21,6 +24,8 @@ class Crop(NamedTuple):
 
 
 class Clip(NamedTuple):
+    """T frames of a video, with whatever ground truth was asked for."""
+
     video: Tensor  # [T, 3, H, W] in [0, 1]
     counted: Tensor  # bool [T]; False for frames that only pad
     boxes: Tensor | None = None  # [T, M, 4], (top, left, bottom, right) in [0, 1]; zeros where an object does not show
@@ -29,38 +34,46 @@ class Clip(NamedTuple):
     depth: Tensor | None = None  # [T, 1, H, W]
 
     def padded(self, frames: int) -> "Clip":
+        """The clip lengthened to `frames` with zeros, which are not `counted`."""
         if len(self.video) == frames:
             return self
         return Clip._make(x if x is None else torch.cat([x, x.new_zeros(frames - len(x), *x.shape[1:])]) for x in self)
 
     def between(self, start: int, end: int) -> "Clip":
+        """The frames from `start` up to `end`."""
         return Clip._make(x if x is None else x[start:end] for x in self)
 
     def cropped(self, crop: Crop) -> "Clip":
-        rows, columns = slice(crop.top, crop.top + crop.height), slice(crop.left, crop.left + crop.width)
+        """That part of every frame. Boxes follow, and those that fall outside become zeros."""
+        rows = slice(crop.top, crop.top + crop.height)
+        columns = slice(crop.left, crop.left + crop.width)
         images = {name: getattr(self, name) for name in ("video", "labels", "flow", "depth")}
         clip = self._replace(**{name: x[..., rows, columns] for name, x in images.items() if x is not None})
         if self.boxes is None:
             return clip
-        sides, corner, extent = (torch.tensor(2 * tuple(pair)) for pair in (self.video.shape[2:], crop[:2], crop[2:]))
+        height, width = self.video.shape[2:]
+        sides = torch.tensor([height, width] * 2)
+        corner = torch.tensor([crop.top, crop.left] * 2)
+        extent = torch.tensor([crop.height, crop.width] * 2)
         boxes = ((self.boxes * sides - corner) / extent).clamp(0, 1)
-        return clip._replace(boxes=boxes * (boxes[..., 2:] > boxes[..., :2]).all(dim=2, keepdim=True))
+        has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=2, keepdim=True)
+        return clip._replace(boxes=boxes * has_area)
 
     def resized(self, size: int) -> "Clip":
-        """Bilinear, and with no antialiasing, as the published models were trained."""
+        """The clip at size x size: bilinear, and with no antialiasing, as the published models were trained."""
         height, width = self.video.shape[2:]
         if height == width == size:
             return self
-        video, flow, depth = (
-            x if x is None else functional.interpolate(x, size, mode="bilinear")
-            for x in (self.video, self.flow, self.depth)
-        )
-        if flow is not None:
-            flow *= torch.tensor([size / height, size / width])[:, None, None]
-        labels = (
-            None if self.labels is None else functional.interpolate(self.labels[None], size, mode="nearest-exact")[0]
-        )
-        return Clip._make((video, self.counted, self.boxes, labels, flow, depth))
+        bilinear = partial(functional.interpolate, size=size, mode="bilinear")
+        clip = self._replace(video=bilinear(self.video))
+        if self.labels is not None:
+            clip = clip._replace(labels=functional.interpolate(self.labels[None], size, mode="nearest-exact")[0])
+        if self.flow is not None:
+            pixel_scale = torch.tensor([size / height, size / width])[:, None, None]
+            clip = clip._replace(flow=bilinear(self.flow).mul_(pixel_scale))
+        if self.depth is not None:
+            clip = clip._replace(depth=bilinear(self.depth))
+        return clip
 
     def target(self, name: str) -> Tensor:
         """What a model's output of that name should be: [T, channels, H, W]."""
@@ -87,7 +100,7 @@ class Videos(ABC):
 
     @abstractmethod
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
-        """That many frames, with the `wanted` fields."""
+        """Video `index` for `frames` frames from `start`, with the `wanted` optional fields of `Clip`."""
 
     def number(self, index: int) -> int:
         """What stored slots know that video by."""
@@ -116,7 +129,7 @@ def random_crop(height: int, width: int, rng: np.random.Generator) -> Crop:
         shortest = min(round(math.sqrt(0.08 * height * width / ratio)), tallest)
         rows = int(rng.integers(shortest, tallest, endpoint=True))
         columns = min(round(ratio * rows), width)
-        if rows * columns >= _LEAST_CROP_AREA * height * width:
+        if rows * columns >= _MIN_CROP_AREA * height * width:
             top, left = rng.integers([max(height - rows, 1), max(width - columns, 1)]).tolist()
             return Crop(top, left, rows, columns)
     return Crop(0, 0, height, width)

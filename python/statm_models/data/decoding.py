@@ -32,12 +32,14 @@ class DamageError(Exception):
 
 
 class Decoded(NamedTuple):
+    """A frame as FFmpeg gives it, with its time."""
+
     frame: VideoFrame
     seconds: float  # rises from frame to frame
 
 
 def open_video(file: BinaryIO) -> InputContainer:
-    """FFmpeg gets an open file and no protocol, so neither a name nor a playlist can send it anywhere else."""
+    """Open it for decoding. FFmpeg gets no protocol, so neither a name nor a playlist can send it anywhere else."""
     return av.open(file, "r", container_options={"protocol_whitelist": "none"})
 
 
@@ -53,7 +55,7 @@ def video_stream(container: InputContainer) -> VideoStream | None:
 
 
 def promised_frames(stream: VideoStream) -> int:
-    """What the header states, or 0."""
+    """The number of frames that the header states, or 0."""
     return stream.frames if stream.frames < _UNKNOWN_COUNT else 0
 
 
@@ -82,7 +84,7 @@ def decode(container: InputContainer, stream: VideoStream) -> Iterator[Decoded]:
 
 
 def expect_whole_gif(file: BinaryIO, frames_read: int) -> None:
-    """A GIF states no length, and FFmpeg stops at a cut or a hole as if that were its end."""
+    """Raise `DamageError` for a GIF with a cut or a hole. It states no length, so FFmpeg takes that for its end."""
     file.seek(0)
     data = file.read()
     if not data.rstrip(b"\0\r\n ").endswith(b";"):

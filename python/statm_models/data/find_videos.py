@@ -34,15 +34,21 @@ _LABEL_FOLDER = re.compile(
     re.IGNORECASE,
 )
 _MAX_MASK_LEVELS = 32
-_LABELS, _SINGLE_IMAGE = "masks or other labels", "a single image"
+# Reasons for leaving a video out.
+_LABELS = "masks or other labels"
+_SINGLE_IMAGE = "a single image"
 
 
 class Video(NamedTuple):
+    """A video file, or a folder of frames."""
+
     path: Path
     frames: list[Path] | None = None  # of a folder, in order
 
 
 class Found(NamedTuple):
+    """What `find_videos` makes of a folder."""
+
     videos: list[Video]
     unreadable: list[str]  # each names a folder and its fault
     notices: list[str]  # about all else that looks like a video, and is left out
@@ -70,7 +76,7 @@ def expect_videos(root: Path) -> None:
 
 def find_videos(root: Path) -> Found:
     """The video files and folders of frames under `root`, at any depth, in a fixed order."""
-    found = Found([], [], [])
+    found = Found(videos=[], unreadable=[], notices=[])
     if root.is_file():
         return found._replace(videos=[Video(root)])
     for folder, folders, names in walk(root, lambda error: found.unreadable.append(str(error))):

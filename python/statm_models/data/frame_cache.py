@@ -30,7 +30,8 @@ def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: 
     """
     if images is None and video.is_dir():
         images = frame_files(video).files
-    file = cache / f"{video_digest(video, images)}-{size}-{'antialiased' if antialias else 'plain'}-v{_VERSION}.npy"
+    resizing = "antialiased" if antialias else "plain"
+    file = cache / f"{video_digest(video, images)}-{size}-{resizing}-v{_VERSION}.npy"
     if not file.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_suffix(".lock")):  # ranks share the cache
@@ -43,7 +44,7 @@ def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: 
 
 
 def video_digest(video: Path, images: Sequence[Path] | None) -> str:
-    """Of a file's bytes, or of those of a folder's `images`."""
+    """A digest of a file's bytes, or of those of a folder's `images`."""
     files = images or [video]
     with errors_named(video, "cannot be read ({})", OSError):
         if irregular := [file for file in files if not file.is_file()]:
@@ -57,11 +58,13 @@ def digest_in_name(cached: Path) -> str:
 
 
 def cached_clip(file: Path, start: int, frames: int, stride: int = 1) -> Clip:
+    """`frames` frames of a file from `cached_frames`, `stride` apart from `start` on, and padded past its end."""
     pixels = torch.tensor(np.load(file, mmap_mode="r")[start : start + frames * stride : stride])
     return Clip(pixels / 255, torch.ones(len(pixels), dtype=torch.bool)).padded(frames)
 
 
 def each_in_threads(work: Callable[[Item], Result], videos: Sequence[Item]) -> list[Result]:
+    """`work(video)` for each video, in order, on torch's number of threads and with a progress bar."""
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
         return list(tracked(pool.map(work, videos), "Decoding videos", len(videos)))

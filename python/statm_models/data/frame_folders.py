@@ -17,15 +17,24 @@ UNREAD_IMAGE_SUFFIXES = frozenset({".cr2", ".dng", ".dpx", ".exr", ".heic", ".he
 
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 _CLOCK = re.compile(r"(?<!\d)\d\d\D\d\d\D\d\d(?!\d)")
-_Number = tuple[int, Decimal]  # before and after the point
+
+
+class _Number(NamedTuple):
+    """A number in a file's name."""
+
+    whole: int
+    fraction: Decimal
 
 
 class FrameFiles(NamedTuple):
+    """A folder's frames, and what the user should be told about them."""
+
     files: list[Path]  # in order
     notices: list[str]  # about images that are left out, and frames that are missing
 
 
 def visible_files(folder: Path) -> list[Path]:
+    """The folder's own files that are not hidden, sorted by name."""
     return sorted(file for file in folder.iterdir() if not file.name.startswith(".") and not file.is_dir())
 
 
@@ -61,13 +70,13 @@ def listed(files: Sequence[Path], most: int = 5) -> str:
 
 def _numbered(images: Sequence[Path]) -> dict[Path, list[_Number]]:
     """The numbers in each image's name. The images are in their order."""
-    parts = {image: _NUMBER.split(image.stem.lower()) for image in images}
+    parts = {image: _NUMBER.split(image.stem.lower()) for image in images}  # every second part is a number
     # 0.2 follows 0.12 as a time. But times are not written as 1.9 and 1.10, so those count frames.
     counts = any(re.search(r"\.\d+0$", text) for split in parts.values() for text in split[1::2])
 
     def number(text: str) -> _Number:
         whole, _, fraction = text.partition(".")
-        return int(whole), Decimal(f"0{fraction}" if counts else f"0.{fraction}")
+        return _Number(int(whole), Decimal(f"0{fraction}" if counts else f"0.{fraction}"))
 
     def order(image: Path) -> tuple[list[_Number | str], str]:
         return [number(part) if index % 2 else part for index, part in enumerate(parts[image])], image.name
@@ -101,7 +110,7 @@ def _left_out(folder: Path, strays: Sequence[Path]) -> list[str]:
 
 def _gaps(folder: Path, numbers: dict[Path, list[_Number]]) -> list[str]:
     """Where frames that mostly count up by one skip a number."""
-    steps = {before: numbers[after][-1][0] - numbers[before][-1][0] for before, after in pairwise(numbers)}
+    steps = {before: numbers[after][-1].whole - numbers[before][-1].whole for before, after in pairwise(numbers)}
     before_gaps = [image for image, step in steps.items() if step > 1]
     if before_gaps and 2 * list(steps.values()).count(1) > len(steps):
         return [f"{folder}: frames are missing after {listed(before_gaps)}"]

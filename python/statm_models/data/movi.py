@@ -12,17 +12,20 @@ from PIL import Image
 from torch import Tensor
 
 from statm_models.data.clip import Clip, Videos
-from statm_models.data.tfrecord import Example, list_records
+from statm_models.data.tfrecord import Example, Record, list_records
 from statm_models.util.files import errors_named, json_of
 from statm_models.util.progress import log
 
 _SHARD = re.compile(r"(?P<name>movi_[a-e])-(?P<split>\w+)\.tfrecord-(?P<number>\d+)-of-(?P<total>\d+)")
-_MOST_OBJECTS = {"movi_a": 10, "movi_b": 10, "movi_c": 10, "movi_d": 23, "movi_e": 23}
+_MAX_OBJECTS = {"movi_a": 10, "movi_b": 10, "movi_c": 10, "movi_d": 23, "movi_e": 23}
 _MAX_PIXELS = 1 << 26  # of a video
 
 
-def find_shards(root: Path) -> dict[Path, re.Match]:
-    """The shards of the one data set in or below `root`, such as at `movi_a/128x128/1.0.0`."""
+def find_shards(root: Path) -> dict[Path, re.Match[str]]:
+    """The shards of the one data set in or below `root`, such as at `movi_a/128x128/1.0.0`.
+
+    Each comes with the parts of its name: "name", "split", "number" and "total".
+    """
     files = (file for depth in range(5) for file in root.glob("*/" * depth + "movi_?-*.tfrecord-*"))
     shards = {file: match for file in sorted(files) if (match := _SHARD.fullmatch(file.name))}
     found = sorted({f"{match['name']} in {file.parent}" for file, match in shards.items()})
@@ -32,6 +35,13 @@ def find_shards(root: Path) -> dict[Path, re.Match]:
 
 
 class MOVi(Videos):
+    """One split of MOVi.
+
+    Args:
+        root: a folder that holds the shards of one data set.
+        max_objects: later objects count as background. By default, it is the most that the data set has.
+    """
+
     provides = frozenset({"boxes", "labels", "flow", "depth"})
     frames = 24
 
@@ -42,14 +52,15 @@ class MOVi(Videos):
             splits = ", ".join(sorted({match["split"] for match in every.values()})) or "none"
             raise ValueError(f"{root}: has no MOVi shards of the split {split!r}; its splits are: {splits}")
         file, first = next(iter(shards.items()))
-        promised, self.records = _promised_lengths(file.parent / "dataset_info.json", split), []
+        promised = _promised_lengths(file.parent / "dataset_info.json", split)
+        self.records: list[Record] = []
         for file, match in shards.items():
             records = list_records(file)
             expected = promised.get(int(match["number"]), len(records) or "some")
             if len(records) != expected:
                 raise ValueError(f"{file}: has {len(records)} videos and should have {expected}; download it again")
             self.records += records
-        self.max_objects = max_objects or _MOST_OBJECTS[first["name"]]
+        self.max_objects = max_objects or _MAX_OBJECTS[first["name"]]
         self.description = f"{first['name']} {split}, {len(self):,} videos"
         if len(shards) < int(first["total"]):
             self.description += f" in {len(shards)} of its {int(first['total'])} shards"
@@ -83,11 +94,13 @@ class _Video:
     """Decodes a window of a record, and nothing else of it."""
 
     def __init__(self, example: Example, start: int, frames: int) -> None:
-        sizes = (int(example.integers(f"metadata/{name}")[0]) for name in ("num_frames", "height", "width"))
-        self._length, self._height, self._width = sizes
+        self._length = int(example.integers("metadata/num_frames")[0])
+        self._height = int(example.integers("metadata/height")[0])
+        self._width = int(example.integers("metadata/width")[0])
         if not (start < self._length and 0 < self._length * self._height * self._width <= _MAX_PIXELS):
             raise ValueError(f"it has {self._length} frames of {self._width}x{self._height}")
-        self._example, self._window = example, slice(start, min(start + frames, self._length))
+        self._example = example
+        self._window = slice(start, min(start + frames, self._length))
         self._frames = self._window.stop - start
 
     def clip(self, wanted: Collection[str], max_objects: int) -> Clip:
@@ -99,12 +112,12 @@ class _Video:
             labels = self._images("segmentations", "L")
             clip = clip._replace(labels=labels * (labels <= max_objects))
         if "depth" in wanted:
-            clip = clip._replace(depth=self._in_range("depth", self._images("depth", "I;16"))[:, None])
+            clip = clip._replace(depth=self._dequantized("depth", self._images("depth", "I;16"))[:, None])
         if "flow" in wanted:
             size = self._height * self._width * 2
             stored = self._example.integers("backward_flow", self._window.start * size, self._frames * size)
             pairs = torch.from_numpy(stored).view(self._frames, self._height, self._width, 2)
-            clip = clip._replace(flow=self._in_range("backward_flow", pairs.permute(0, 3, 1, 2).contiguous()))
+            clip = clip._replace(flow=self._dequantized("backward_flow", pairs.permute(0, 3, 1, 2).contiguous()))
         return clip
 
     def _images(self, key: str, mode: str) -> Tensor:
@@ -113,7 +126,7 @@ class _Video:
             raise ValueError(f"its {key} is not {self._length} {mode} images of {self._width}x{self._height}")
         return torch.from_numpy(np.stack([np.asarray(image) for image in images]))
 
-    def _in_range(self, key: str, stored: Tensor) -> Tensor:
+    def _dequantized(self, key: str, stored: Tensor) -> Tensor:
         low, high = self._example.floats(f"metadata/{key}_range")
         return stored.float().div_(65535).mul_(float(high - low)).add_(float(low))
 
@@ -124,6 +137,7 @@ class _Video:
         if not counts.sum() == len(frames) == len(values):
             raise ValueError("its boxes and their frames differ in number")
         owners = np.arange(len(counts)).repeat(counts)
-        boxes, kept = np.zeros((self._length, max_objects, 4), np.float32), owners < max_objects
-        boxes[frames[kept], owners[kept]] = values[kept]
+        fits = owners < max_objects
+        boxes = np.zeros((self._length, max_objects, 4), np.float32)
+        boxes[frames[fits], owners[fits]] = values[fits]
         return torch.from_numpy(boxes[self._window])

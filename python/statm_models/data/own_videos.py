@@ -53,7 +53,7 @@ class OwnVideos(Videos):
                 return str(error)
             return _Cached(video.path, file, digest_in_name(file))
 
-        found = Found(released_videos(root), [], []) if as_released else find_videos(root)
+        found = Found(released_videos(root), unreadable=[], notices=[]) if as_released else find_videos(root)
         for notice in found.notices:
             log.warning(notice)
         results = each_in_threads(decode, found.videos)
@@ -67,11 +67,13 @@ class OwnVideos(Videos):
         self.frames = frames
         self._size = size
         self._files = [video.file for video in videos]
-        self._lengths = lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
-        self._windows = np.array(
-            [(i, max(min(t, length - frames), 0)) for i, length in enumerate(lengths) for t in range(0, length, frames)]
-        )
-        self.description = f"{len(videos):,} videos, {sum(lengths):,} frames"
+        self._lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
+        windows = []  # each one's video and first frame
+        for number, length in enumerate(self._lengths):
+            last_start = max(length - frames, 0)
+            windows += [(number, min(start, last_start)) for start in range(0, length, frames)]
+        self._windows = np.array(windows)
+        self.description = f"{len(videos):,} videos, {sum(self._lengths):,} frames"
         self.fingerprint = repr([(os.path.relpath(each.video, root), stored_bytes(each.video)) for each in videos])
         self.content = hashlib.sha256("".join(video.digest for video in videos).encode()).hexdigest()
 
@@ -90,6 +92,7 @@ class OwnVideos(Videos):
         stride = int(rng.integers(max(longest_stride, 1))) + 1
         start = int(rng.integers(max(length - (frames - 1) * stride, 1)))
         sides = rng.integers(math.ceil(_SMALLEST_CROP * self._size), self._size + 1, size=2)
-        corner = rng.integers(self._size + 1 - sides)
-        clip = cached_clip(self._files[video], start, frames, stride).cropped(Crop(*corner.tolist(), *sides.tolist()))
+        height, width = sides.tolist()
+        top, left = rng.integers(self._size + 1 - sides).tolist()
+        clip = cached_clip(self._files[video], start, frames, stride).cropped(Crop(top, left, height, width))
         return clip._replace(video=clip.video.flip(-1)) if rng.random() < 0.5 else clip

@@ -6,8 +6,8 @@ NumPy's own constructors would let a file forge pointers, through an array of ob
 import io
 import pickle
 import pickletools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,16 +18,19 @@ MAX_BYTES = 4 << 30
 
 
 class _Dtype:
-    def __init__(self, name: str, *_: Any) -> None:
+    """Stands in for `np.dtype`."""
+
+    def __init__(self, name: str, *_: object) -> None:
         if name not in _NUMBERS:
             raise ValueError(f"it holds an array of type {name!r:.20}")
         self.name = name
 
     def __setstate__(self, state: tuple) -> None:
-        self.order = ">" if state[1] == ">" else "<"
+        byte_order = state[1]
+        self.order = ">" if byte_order == ">" else "<"
 
 
-def _numbers(data: Any, dtype: _Dtype, shape: Any = (), order: str = "C") -> np.ndarray:
+def _numbers(data: bytes | str, dtype: _Dtype, shape: tuple[int, ...] = (), order: str = "C") -> np.ndarray:
     if dtype.name not in _NUMBERS:
         raise ValueError("it holds an array of another type than numbers")
     data = data.encode("latin1") if isinstance(data, str) else data
@@ -37,18 +40,18 @@ def _numbers(data: Any, dtype: _Dtype, shape: Any = (), order: str = "C") -> np.
 class _Array:
     """Becomes an array under `np.asarray`. Most of a file's arrays are never asked for."""
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         pass
 
     def __setstate__(self, state: tuple) -> None:
         self._state = state
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         _, shape, stored, fortran, data = self._state
         return np.array(_numbers(data, stored, shape, "F" if fortran else "C"), dtype)
 
 
-_STAND_INS: dict[tuple[str, str], Any] = {
+_STAND_INS: dict[tuple[str, str], Callable[..., object]] = {
     ("numpy", "dtype"): _Dtype,
     ("numpy", "ndarray"): _Array,
     ("numpy.core.multiarray", "_reconstruct"): _Array,
@@ -61,14 +64,15 @@ _STAND_INS: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         if (found := _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))) is None:
             raise ValueError(f"it asks to run {module}.{name}")
         # Wrapped, so that a file cannot set attributes on what later files will use.
         return lambda *arguments: found(*arguments)
 
 
-def read_pickle(path: Path) -> Any:
+def read_pickle(path: Path) -> object:
+    """A pickle's content. Arrays come as stand-ins for `np.asarray`, and any other class is a ValueError."""
     with path.open("rb") as file, errors_named(path, "not a readable pickle of plain data ({})", Exception):
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it exceeds the limit of {MAX_BYTES:,} bytes")

@@ -28,9 +28,12 @@ def stored_bytes(video: Path) -> int:
 
 
 def released_cache_file(video: Path, size: int, cache: Path) -> Path:
-    """It holds the very frames that the run began on, which a damaged video no longer gives."""
+    """Where version 0.1 cached that video: the frames that the run began on, which a damaged one no longer gives."""
     stamps = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in _parts(video)]
-    return cache / f"{hashlib.sha256(ascii((1, size, True, stamps)).encode()).hexdigest()[:32]}.npy"
+    cache_version = 1
+    antialiased = True
+    key = ascii((cache_version, size, antialiased, stamps))
+    return cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
 
 
 def _parts(video: Path) -> list[Path]:

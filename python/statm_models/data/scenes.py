@@ -63,15 +63,17 @@ def moving_shapes(
     ramp = torch.lerp(axis, axis[:, None], uniform(0, 1, 1, 1, 1, 1))
     video = torch.lerp(uniform(0, 0.35, 1, 3, 1, 1), uniform(0, 0.35, 1, 3, 1, 1), ramp)
     labels = torch.zeros((), dtype=torch.uint8, device=device)
-    offsets = (axis - centres[:, 1:, :, :, None]) / radii[..., None]
+    offsets = (axis - centres[:, 1:, :, :, None]) / radii[..., None]  # [B, T, objects, 2, size], in radii
     clips = torch.arange(batch, device=device)
     for index in uniform(0, 1, MAX_OBJECTS).argsort(dim=1).T:  # from back to front
-        rows, columns = offsets[clips, :, index, 0, :, None], offsets[clips, :, index, 1, None, :]
+        rows = offsets[clips, :, index, 0, :, None]
+        columns = offsets[clips, :, index, 1, None, :]
         inside = columns.abs() < _half_width(kinds[clips, index], rows) * present[clips, index, None, None, None]
         lit = colours[clips, index] * (0.88 - 0.1 * rows[:, :, None])
         video = torch.where(inside[:, :, None], lit, video)
         labels = torch.where(inside, (index + 1).to(torch.uint8)[:, None, None, None], labels)
-    return Scenes(video, labels, _visible_boxes(labels[:, 0]), centres.diff(dim=1) * size * present[:, None, :, None])
+    motion = centres.diff(dim=1) * size * present[:, None, :, None]
+    return Scenes(video, labels, _visible_boxes(labels[:, 0]), motion)
 
 
 class Shapes(Videos):
@@ -84,7 +86,8 @@ class Shapes(Videos):
 
     def __init__(self, split: str, size: int) -> None:
         expect_choice("split", split, _SEEDS)
-        self._seeds, self._size = _SEEDS[split], size
+        self._seeds = _SEEDS[split]
+        self._size = size
         self.description = self.fingerprint = f"built-in shapes {split}, {len(self):,} videos"
 
     def __len__(self) -> int:
@@ -92,8 +95,14 @@ class Shapes(Videos):
 
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         scenes = moving_shapes(1, start + frames, self._size, seed=self._seeds[index])
-        flow, labels = scenes.flow[0, start:] if "flow" in wanted else None, scenes.labels[0, start:]
-        return Clip(scenes.video[0, start:], torch.ones(frames, dtype=torch.bool), _visible_boxes(labels), labels, flow)
+        labels = scenes.labels[0, start:]
+        return Clip(
+            video=scenes.video[0, start:],
+            counted=torch.ones(frames, dtype=torch.bool),
+            boxes=_visible_boxes(labels),
+            labels=labels,
+            flow=scenes.flow[0, start:] if "flow" in wanted else None,
+        )
 
     def starts(self, frames: int) -> range:
         """Objects start apart, so that each gets a box."""
@@ -113,11 +122,14 @@ def _paths(uniform: Callable[..., Tensor], radii: Tensor, times: Tensor) -> Tens
 
 def _half_width(kind: Tensor, rows: Tensor) -> Tensor:
     """Of a disc, a square or a diamond, at each row. Both are in radii."""
-    disc, square, diamond = (1 - rows**2).clamp(min=0).sqrt(), 0.85 * (rows.abs() < 0.85), 1.2 - rows.abs()
+    disc = (1 - rows**2).clamp(min=0).sqrt()
+    square = 0.85 * (rows.abs() < 0.85)
+    diamond = 1.2 - rows.abs()
     return torch.where(kind == 0, disc, torch.where(kind == 1, square, diamond))
 
 
 def _visible_boxes(labels: Tensor) -> Tensor:
+    """The box around each object's pixels: labels [F, size, size] to [F, MAX_OBJECTS, 4]."""
     size = labels.shape[-1]
     visible = labels[:, None] == torch.arange(1, MAX_OBJECTS + 1, device=labels.device)[:, None, None]
     spans = torch.stack([visible.any(dim=3), visible.any(dim=2)], dim=2).to(torch.uint8)

@@ -11,7 +11,8 @@ from statm_models.data.own_videos import OwnVideos
 from statm_models.data.scenes import Shapes
 from statm_models.util.files import existing
 
-SHAPES, COLLISIONS = "builtin:shapes", "builtin:collisions"
+SHAPES = "builtin:shapes"
+COLLISIONS = "builtin:collisions"
 Data = str | os.PathLike[str]
 
 
@@ -28,14 +29,22 @@ def kind_of(data: Data) -> str:
 
 
 def splits_of(data: Data) -> list[str]:
+    """The names of the splits to look for in `data`."""
     if (kind := kind_of(data)) == "movi":
         return sorted({match["split"] for match in find_shards(Path(data)).values()})
-    present = {number for part, number in files_in(Path(data)) if part == "video"} if kind == "clevrer" else None
-    return [split for split, numbers in SPLITS.items() if present is None or present.intersection(numbers)] or ["train"]
+    if kind != "clevrer":
+        return list(SPLITS)
+    present = {number for part, number in files_in(Path(data)) if part == "video"}
+    return [split for split, numbers in SPLITS.items() if present.intersection(numbers)] or ["train"]
 
 
 def data_set(data: Data, split: str, size: int, cache: Path | None = None) -> Videos:
-    """Those that are drawn or decoded for the occasion come at `size`."""
+    """One split of MOVi, CLEVRER or the built-in shapes.
+
+    Args:
+        size: the side at which shapes are drawn and CLEVRER is decoded. MOVi comes as it is stored.
+        cache: a folder for CLEVRER's decoded frames. With None, each read decodes its video.
+    """
     if (kind := kind_of(data)) == "own":
         raise ValueError(f"{data}: holds no MOVi shards and is not CLEVRER, so it has no splits and no true masks")
     if kind == "clevrer":

@@ -12,12 +12,18 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-_HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+_HEADER = struct.Struct("<QI")  # the payload's length, and that number's checksum
+_CHECKSUM = struct.Struct("<I")
+# The field numbers in an entry of a protobuf map.
+_KEY_FIELD = 1
+_VALUE_FIELD = 2
 MAX_RECORD_BYTES = 1 << 30
 _COUNTING_BLOCK = 1 << 15
 
 
 class Record(NamedTuple):
+    """Where one record lies in its file."""
+
     path: Path
     number: int
     offset: int  # of its payload
@@ -25,6 +31,7 @@ class Record(NamedTuple):
     checksum: bytes  # of its payload, as the file states it
 
     def read(self) -> bytes:
+        """Its payload, checked against its checksum."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             payload = file.read(self.length)
@@ -34,12 +41,13 @@ class Record(NamedTuple):
 
 
 def masked_crc(data: bytes) -> int:
+    """TFRecord's checksum: a CRC-32C, rotated and offset."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def list_records(path: Path) -> list[Record]:
-    """Reads only the headers and checksums."""
+    """Where each record of a file lies. It reads only the headers and checksums."""
     records: list[Record] = []
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -61,21 +69,25 @@ class Example:
     """A record's features by key, decoded when asked for."""
 
     def __init__(self, payload: bytes) -> None:
-        entries = [
-            dict(_fields(entry)) for _, features in _fields(memoryview(payload)) for _, entry in _fields(features)
-        ]
-        self._values = {bytes(entry[1]).decode(): entry[2] for entry in entries if entry.keys() == {1, 2}}
+        self._values: dict[str, memoryview] = {}
+        for _, features in _fields(memoryview(payload)):
+            for _, message in _fields(features):
+                entry = dict(_fields(message))
+                if entry.keys() == {_KEY_FIELD, _VALUE_FIELD}:
+                    self._values[bytes(entry[_KEY_FIELD]).decode()] = entry[_VALUE_FIELD]
 
     def strings(self, key: str) -> list[memoryview]:
+        """The byte strings of that feature."""
         if key not in self._values:
             raise ValueError(f"it has no {key}")
         return [item for _, items in _fields(self._values[key]) for _, item in _fields(items)]
 
     def floats(self, key: str) -> np.ndarray:
+        """The float32 values of that feature."""
         return np.frombuffer(b"".join(self.strings(key)), "<f4").copy()
 
     def integers(self, key: str, start: int = 0, count: int | None = None) -> np.ndarray:
-        """Items `start` onwards of a list of integers from 0 to 2 ** 28."""
+        """That feature's integers, each from 0 to 2 ** 28: `count` of them from item `start` on, or else all."""
         chunks = self.strings(key)
         data = np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
         data = data[_varint_offset(data, start) :]

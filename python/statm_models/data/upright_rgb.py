@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Orientation(NamedTuple):
+    """What turns a stored frame upright."""
+
     transposed: bool = False
     flipped_axes: tuple[int, ...] = ()  # of [3, height, width], after transposing
 
@@ -28,7 +30,7 @@ def orientation_of(frame: "VideoFrame") -> Orientation | None:
 
 
 class RgbConverter:
-    """One for each video, as it keeps FFmpeg's tables from frame to frame.
+    """Converts one video's frames. It reuses FFmpeg's tables from frame to frame.
 
     PyAV's shared converter also keeps its threads, and a forked loader worker would wait for them for ever.
     """

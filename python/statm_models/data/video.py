@@ -26,6 +26,8 @@ class DamagedVideoWarning(UserWarning):
 
 
 class Frame(NamedTuple):
+    """One upright RGB frame, with its time."""
+
     pixels: Tensor  # uint8 [3, height, width]
     seconds: float | None  # None in a folder of frames or a TIFF
 
@@ -61,10 +63,14 @@ def iter_images(files: Sequence[Path]) -> Iterator[Frame]:
 
 
 def count_frames(path: str | os.PathLike[str]) -> int | None:
-    """What a file's header promises, if anything. A folder is read through, so a bad image is found before any work."""
+    """The number of frames that a file's header promises, or None.
+
+    A folder is read through, so that a bad image is found before any work.
+    """
     if existing(path).is_dir():
         return sum(1 for _ in iter_images(frame_files(Path(path)).files))
-    return next(_frames(Path(path)))[1] or None
+    _, promised = next(_frames(Path(path)))
+    return promised or None
 
 
 def squeezed(frames: Tensor, height: int, width: int, antialias: bool = True) -> Tensor:
@@ -126,7 +132,8 @@ def _tiff_pages(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator
                 image.tell() for _ in ImageSequence.Iterator(image) if not image.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & 1
             ]
         if pages in ([], [0]):
-            yield str(path), next(_decoded(path, file, converter))[0]
+            frame, _ = next(_decoded(path, file, converter))
+            yield str(path), frame
             return
         for page in pages:
             single = io.BytesIO()
@@ -134,7 +141,8 @@ def _tiff_pages(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator
                 image.seek(page)
                 image.copy().save(single, "TIFF", compression="raw")
             single.seek(0)
-            yield f"{path}, page {page + 1}", next(_decoded(path, single, converter))[0]
+            frame, _ = next(_decoded(path, single, converter))
+            yield f"{path}, page {page + 1}", frame
 
 
 def _decoded(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator[tuple[Frame, int]]:
@@ -148,12 +156,13 @@ def _decoded(path: Path, file: BinaryIO, converter: RgbConverter) -> Iterator[tu
             stream = decoding.video_stream(container)
             if stream is None:
                 raise ValueError(f"{path}: has no video frames")
-            orientation, size = Orientation(), None
+            orientation = Orientation()
+            size = None
             for frame, seconds in decoding.decode(container, stream):
                 orientation = orientation_of(frame) or orientation  # H.264 may state it in the first frame alone
                 if size is None:  # a stream may change its size on the way, and its pixels need not be square
-                    stored = frame.height, max(round(frame.width * float(stream.sample_aspect_ratio or 1)), 1)
-                    size = stored[::-1] if orientation.transposed else stored
+                    width = max(round(frame.width * float(stream.sample_aspect_ratio or 1)), 1)
+                    size = (width, frame.height) if orientation.transposed else (frame.height, width)
                 yield Frame(converter.upright(frame, orientation, size), seconds), decoding.promised_frames(stream)
                 count += 1
             if container.format.name == "gif":

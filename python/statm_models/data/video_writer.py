@@ -34,34 +34,39 @@ def video_writer(path: Path) -> Iterator[Callable[[Tensor, float | None], None]]
         encoder.color_trc = ColorTrc.BT709
         encoder.color_range = ColorRange.MPEG
         converter = VideoReformatter()
-        count, start, last = 0, 0.0, -1
-        step = round(1 / (FRAMES_PER_SECOND * _TICK))
+        count = 0
+        start_seconds = 0.0
+        last_ticks = -1
+        duration = round(1 / (FRAMES_PER_SECOND * _TICK))
 
         def encode(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
-                packet.duration = step  # counts for the last frame alone, which lasts as long as the one before
+                packet.duration = duration  # counts for the final frame alone, which lasts as long as the one before
                 container.mux(packet)
 
         def write(pixels: Tensor, seconds: float | None) -> None:
-            nonlocal count, start, last, step
+            nonlocal count, start_seconds, last_ticks, duration
             rgb = np.stack(list(pixels.numpy()), axis=2)
-            if any(odd := [side % 2 for side in rgb.shape[:2]]):  # players need even sides
-                rgb = np.pad(rgb, [(0, odd[0]), (0, odd[1]), (0, 0)], "edge")
+            height, width, _ = rgb.shape
+            if height % 2 or width % 2:  # players need even sides
+                rgb = np.pad(rgb, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
             seconds = count / FRAMES_PER_SECOND if seconds is None else seconds
             if count == 0:
                 encoder.height, encoder.width = rgb.shape[:2]
-                start = seconds
+                start_seconds = seconds
             frame = converter.reformat(
                 av.VideoFrame.from_ndarray(rgb, "rgb24"),
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
             )
-            ticks = max(round((seconds - start) / _TICK), last + 1)
+            ticks = max(round((seconds - start_seconds) / _TICK), last_ticks + 1)
             if count:
-                step = ticks - last
-            frame.pts, frame.time_base = ticks, _TICK
-            count, last = count + 1, ticks
+                duration = ticks - last_ticks
+            frame.pts = ticks
+            frame.time_base = _TICK
+            count += 1
+            last_ticks = ticks
             encode(frame)
 
         yield write

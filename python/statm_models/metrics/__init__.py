@@ -1,1 +1,1 @@
-"""Scores for segmentations."""
+"""Scores for segmentations, predicted frames and scene graphs."""

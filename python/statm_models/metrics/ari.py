@@ -25,10 +25,17 @@ def fg_ari(true: Array, predicted: Array, counted: Array | None = None) -> Tenso
 
 
 def rand_index(table: np.ndarray) -> float:
+    """The adjusted Rand index of one table from `overlaps`."""
+    # How many pairs of pixels share a label.
+    in_both = _pairs_within(table)
+    in_true = _pairs_within(table.sum(axis=1))
+    in_predicted = _pairs_within(table.sum(axis=0))
+    all_pairs = _pairs_within(table.sum(keepdims=True))
+    numerator = 2 * (in_both * all_pairs - in_true * in_predicted)
+    denominator = (in_true + in_predicted) * all_pairs - 2 * in_true * in_predicted
+    return numerator / denominator if denominator else 1.0
+
+
+def _pairs_within(sizes: np.ndarray) -> int:
     # Python's integers are exact, where the product of two pair counts overflows int64.
-    cells, rows, columns, pairs = (
-        sum(n * (n - 1) for n in sizes[sizes > 1].tolist())
-        for sizes in (table, table.sum(axis=1), table.sum(axis=0), table.sum(keepdims=True))
-    )
-    spread = (rows + columns) * pairs - 2 * rows * columns
-    return 2 * (cells * pairs - rows * columns) / spread if spread else 1.0
+    return sum(n * (n - 1) for n in sizes[sizes > 1].tolist())

@@ -15,7 +15,7 @@ def miou(true: Array, predicted: Array, counted: Array | None = None, *, hinted:
 
     Args:
         true, predicted, counted: as for `ari`.
-        hinted: bool [B, K], the objects that the model was shown. Only they are scored, object k against slot k.
+        hinted: bool [B, K], the objects that condition the model. Only they are scored, object k against slot k.
             Without it, objects are matched to slots for the largest total.
 
     The score is NaN for a video with no object to score.
@@ -24,13 +24,14 @@ def miou(true: Array, predicted: Array, counted: Array | None = None, *, hinted:
     if hinted is None:
         scores = [mean_iou(table, None) for table in tables]
     else:
-        shown = as_tensor("hinted", hinted).cpu()
-        expect_mask("hinted", shown, "BK", shown.new_empty(len(tables), shown.shape[-1]))
-        scores = [mean_iou(table, row.numpy()) for table, row in zip(tables, shown, strict=True)]
+        conditioned = as_tensor("hinted", hinted).cpu()
+        expect_mask("hinted", conditioned, "BK", conditioned.new_empty(len(tables), conditioned.shape[-1]))
+        scores = [mean_iou(table, row.numpy()) for table, row in zip(tables, conditioned, strict=True)]
     return torch.tensor(scores, dtype=torch.float64)
 
 
 def mean_iou(table: np.ndarray, hinted: np.ndarray | None) -> float:
+    """`miou` of one video, from its table of `overlaps` and its row of `hinted`."""
     visible = 1 + np.flatnonzero(table[1:].sum(axis=1))
     objects = visible if hinted is None else np.intersect1d(visible, 1 + np.flatnonzero(hinted))
     if not len(objects):
@@ -50,4 +51,5 @@ def matched_iou(table: np.ndarray) -> float:
 
 
 def _ious(table: np.ndarray) -> np.ndarray:
-    return table / np.maximum(table.sum(axis=1, keepdims=True) + table.sum(axis=0) - table, 1)
+    unions = table.sum(axis=1, keepdims=True) + table.sum(axis=0) - table
+    return table / np.maximum(unions, 1)

@@ -9,7 +9,10 @@ _DENSE_LABELS = 256
 
 
 def as_tensor(name: str, array: Array, device: torch.device | None = None) -> Tensor:
-    """A NumPy array may be read-only, reversed or of a type such as uint16, so it is copied into one that torch has."""
+    """A tensor on `device`, for the argument called `name`.
+
+    A NumPy array may be read-only, reversed or of a type such as uint16, so it is copied into one that torch has.
+    """
     if isinstance(array, np.ndarray):
         array = torch.from_numpy(np.array(array, np.int64 if array.dtype.kind in "iu" else None, order="C"))
     if not isinstance(array, Tensor):
@@ -37,14 +40,16 @@ def overlaps(true: Array, predicted: Array, counted: Array | None = None) -> lis
             raise ValueError(f"{name} must have the shape of true, {list(true.shape)}, got {list(other.shape)}")
     tables = []
     for video in range(len(true)):
-        kept = ... if counted is None else counted[video].bool()
-        (rows, height), (columns, width) = _numbered(true[video][kept]), _numbered(predicted[video][kept])
+        pixels = ... if counted is None else counted[video].bool()
+        rows, height = _numbered(true[video][pixels])
+        columns, width = _numbered(predicted[video][pixels])
         cells = torch.bincount(columns.add(rows, alpha=width), minlength=height * width)
         tables.append(cells.view(height, width).cpu().numpy())
     return tables
 
 
 def _numbered(labels: Tensor) -> tuple[Tensor, int]:
+    """The labels as flat indices into a table, and the table's length."""
     labels = labels.flatten()
     low, high = map(int, labels.aminmax()) if len(labels) else (0, 0)
     if low >= 0 and high < _DENSE_LABELS:

@@ -57,14 +57,17 @@ def read_masks(path: Path, height: int, width: int, size: int) -> Tensor:
 def _labels(image: Image.Image, path: Path) -> _Integers:
     """Each pixel's object, [height, width]. The background and unlabelled pixels are 0."""
     colours = _colours(image)
-    _, first, regions = np.unique(colours @ (1 << np.arange(48, -1, -16, dtype=np.uint64)), True, True)
+    packed = colours @ (1 << np.arange(48, -1, -16, dtype=np.uint64))  # 16 bits for each channel
+    _, first, regions = np.unique(packed, return_index=True, return_inverse=True)
     regions = regions.reshape(colours.shape[:2])  # each pixel's row of the table
-    table = colours.reshape(-1, 4)[first].astype(np.int64)
+    table = colours.reshape(-1, 4)[first].astype(np.int64)  # the distinct colours
     values = _values(image, colours)
 
-    soft = (values is None or image.mode == "P" or values.max() > _MAX_SPARSE_NUMBER) and _is_soft(regions, table)
+    may_be_soft = values is None or image.mode == "P" or values.max() > _MAX_SPARSE_NUMBER
+    soft = may_be_soft and _is_soft(regions, table)
     if values is not None and not soft:
-        labels = np.where(values == (65535 if values.max() > 255 else 255), 0, values)  # the void label
+        void = 65535 if values.max() > 255 else 255
+        labels = np.where(values == void, 0, values)
         count = np.count_nonzero(np.unique(labels))
         if count and labels.max() <= max(_MAX_SPARSE_NUMBER, 2 * count):
             return labels
@@ -100,12 +103,12 @@ def _values(image: Image.Image, colours: NDArray[np.uint64]) -> _Integers | None
     return colours[..., 0].astype(np.int64) if is_grey else None
 
 
-def _flat(regions: _Integers) -> NDArray[np.bool_]:
+def _in_flat_area(regions: _Integers) -> NDArray[np.bool_]:
     """The pixels whose eight neighbours have their colour."""
     return np.asarray(ndimage.minimum_filter(regions, 3) == ndimage.maximum_filter(regions, 3))
 
 
-def _share(regions: _Integers, pixels: NDArray[np.bool_]) -> NDArray[np.float64]:
+def _fraction_among(regions: _Integers, pixels: NDArray[np.bool_]) -> NDArray[np.float64]:
     """For each colour, the share of its pixels that are among `pixels`."""
     return np.bincount(regions.ravel(), pixels.ravel()) / np.bincount(regions.ravel())
 
@@ -113,28 +116,29 @@ def _share(regions: _Integers, pixels: NDArray[np.bool_]) -> NDArray[np.float64]
 def _is_soft(regions: _Integers, table: _Integers) -> bool:
     """Whether most colours are only steps on the way from one area to another."""
     brightness = table.sum(axis=1)[regions]
-    on_slope = (ndimage.minimum_filter(brightness, 3) < brightness) & (
-        brightness < ndimage.maximum_filter(brightness, 3)
-    )
-    steps = np.count_nonzero(_share(regions, on_slope) > 0.75)
-    areas = np.count_nonzero(_share(regions, _flat(regions)))
+    darkest_nearby = ndimage.minimum_filter(brightness, 3)
+    brightest_nearby = ndimage.maximum_filter(brightness, 3)
+    on_slope = (darkest_nearby < brightness) & (brightness < brightest_nearby)
+    steps = np.count_nonzero(_fraction_among(regions, on_slope) > 0.75)
+    areas = np.count_nonzero(_fraction_among(regions, _in_flat_area(regions)))
     return bool(steps >= 3 and steps >= areas)
 
 
 def _hardened(regions: _Integers, table: _Integers, background: int) -> _Integers:
     """Give each pixel of a soft edge to the nearest object or to the background, whichever it resembles more."""
     table = np.concatenate([table[:, :3] * table[:, 3:] // 255, table[:, 3:]], axis=1)  # faint colours count less
-    flat = _flat(regions)
+    flat = _in_flat_area(regions)
     areas = np.bincount(regions[flat], minlength=len(table))
     noise = _COLOUR_NOISE * (257 if table.max() > 255 else 1)
-    kept = [background]
+    distinct = [background]  # and then the objects' colours, the largest first
     for colour in np.argsort(-areas)[: np.count_nonzero(areas)]:
-        if (np.abs(table[kept] - table[colour]).max(axis=1) > noise).all():
-            kept.append(colour)
-    solid = flat & np.isin(regions, kept[1:])
+        if (np.abs(table[distinct] - table[colour]).max(axis=1) > noise).all():
+            distinct.append(colour)
+    solid = flat & np.isin(regions, distinct[1:])
     # A smudge, or an object that is all edge, would vanish.
-    patches, count = ndimage.label((np.abs(table - table[background]).max(axis=1) > 4 * noise)[regions])
-    if len(kept) == 1 or np.count_nonzero(np.unique(patches[solid])) < count:
+    stands_out = np.abs(table - table[background]).max(axis=1) > 4 * noise
+    patches, count = ndimage.label(stands_out[regions])
+    if len(distinct) == 1 or np.count_nonzero(np.unique(patches[solid])) < count:
         raise ValueError("has soft edges, and a patch with no flat colour; save it without smoothing or compression")
     rows, columns = ndimage.distance_transform_edt(~solid, return_distances=False, return_indices=True)
     nearest = regions[rows, columns]

@@ -9,21 +9,23 @@ from statm_kernels.toolkit import default_device, expect_choice
 
 
 def device_named(name: str | torch.device | None) -> torch.device:
-    """None is a GPU, if there is one."""
-    names = ["cpu"] + ["cuda"] * torch.cuda.is_available() + [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    """The device of that name, which has to exist. None is a GPU if there is one, and otherwise the CPU."""
+    names = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     expect_choice("device", str(name or "cpu"), names)
     return torch.device(name or default_device())
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The caller's random streams go on afterwards as if nothing had been drawn."""
+    """Seed torch within the block. The caller's random streams go on afterwards as if nothing had been drawn."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         reseed(seed, device)
         yield
 
 
 def reseed(seed: int, device: torch.device) -> None:
+    """Seed the CPU's random stream and that of `device`, and no other GPU's."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         with torch.cuda.device(device):
@@ -32,7 +34,7 @@ def reseed(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def inference(device: torch.device, precision: str) -> Iterator[None]:
-    """No gradients, and the same noise on every run."""
+    """A block with no gradients, in that precision, and with the same noise on every run."""
     expect_choice("precision", precision, ("float32", "bfloat16"))
     with torch.no_grad(), seeded(0, device), torch.autocast(device.type, torch.bfloat16, precision == "bfloat16"):
         yield

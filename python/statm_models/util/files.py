@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from filelock import FileLock, Timeout
 
-PARTIAL_SUFFIX, LOCK_NAME = ".partial", ".lock"
+PARTIAL_SUFFIX = ".partial"
+LOCK_NAME = ".lock"
 _WRITER_LOCK_SUFFIX = LOCK_NAME + PARTIAL_SUFFIX
 MAX_JSON_BYTES = 1 << 29
 # What a parser raises for content that it did not expect.
@@ -43,8 +44,8 @@ def atomic(path: Path) -> Iterator[Path]:
             try:
                 partial.replace(path)
             except OSError as error:
-                kept = partial.replace(path.with_stem(f"{path.stem}-{token}"))
-                raise OSError(f"{path}: cannot be replaced ({error.strerror}), so the result is in {kept}") from None
+                rescued = partial.replace(path.with_stem(f"{path.stem}-{token}"))
+                raise OSError(f"{path}: cannot be replaced ({error.strerror}), so the result is in {rescued}") from None
     finally:
         remove(partial)
         remove(_lock_of(partial))
@@ -52,7 +53,11 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, doing: str) -> Iterator[None]:
-    """For the one process that may write there. It clears away what a killed one left half written."""
+    """Make this the one process that writes in `folder`, and clear away what a killed one left half written.
+
+    Args:
+        doing: what the error says that the other process is doing, such as "training".
+    """
     _destination(folder).mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / LOCK_NAME).acquire(timeout=0)
@@ -85,7 +90,13 @@ def _clear_leftovers(folder: Path, pattern: str) -> None:
 
 @contextmanager
 def errors_named(source: object, verdict: str = "{}", *others: type[Exception]) -> Iterator[None]:
-    """Turns whatever the content of `source` raises into a ValueError that names it. The cause fills the verdict."""
+    """Turn whatever the content of `source` raises within the block into a ValueError that names it.
+
+    Args:
+        source: a file, or anything else that the message should start with.
+        verdict: the rest of the message. The cause takes the place of its {}.
+        others: exception classes to catch, beside those that parsers usually raise.
+    """
     caught: tuple[type[Exception], ...] = (*_DAMAGE, *others)
     try:
         yield
@@ -96,7 +107,7 @@ def errors_named(source: object, verdict: str = "{}", *others: type[Exception]) 
 
 @contextmanager
 def json_of(path: Path, verdict: str = "{}") -> Iterator[Any]:
-    """Gives the content, and names the file if that is not what its reader expects."""
+    """Gives a JSON file's content. The block runs under `errors_named`, so unexpected content names the file."""
     with errors_named(path, verdict):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it exceeds the limit of {MAX_JSON_BYTES:,} bytes")
@@ -113,12 +124,14 @@ def content_digest(files: Iterable[Path]) -> str:
 
 
 def existing(path: str | os.PathLike[str]) -> Path:
+    """`path` as a Path, or a FileNotFoundError that names it."""
     if not Path(path).exists():
         raise FileNotFoundError(f"{path}: no such file or folder")
     return Path(path)
 
 
 def remove(path: Path) -> None:
+    """Delete a file, or a folder with all that it holds. It need not exist."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -141,9 +154,11 @@ class GrowingArray:
     """A .npy file whose length is not known at first. NumPy leaves room in the header for that."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._length = file, 0
+        self._file = file
+        self._length = 0
 
     def extend(self, rows: np.ndarray) -> None:
+        """Append along the first axis. The dtype and the other axes must be the same in every call."""
         self._length += len(rows)
         header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (self._length, *rows.shape[1:])}
         self._file.seek(0)

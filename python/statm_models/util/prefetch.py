@@ -25,7 +25,7 @@ _MORE_SHARED_MEMORY = "enlarge /dev/shm (Docker's --shm-size)"
 
 
 def default_workers(device: torch.device, ranks: int = 1) -> int:
-    """Beside a model on the CPU, workers would only take its cores."""
+    """How many loader processes each of `ranks` gets. None for a model on the CPU, whose cores they would take."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores // ranks, 16) if device.type == "cuda" else 0
 
@@ -83,7 +83,8 @@ def _within_budget(item: object, workers: int) -> tuple[int, int | None]:
             f"of the {budget / 1e6:,.0f} MB of shared memory that they may use{remedy}"
         )
         workers = ahead
-    return workers, min(ahead // workers, 2) if workers else None
+    prefetch_factor = min(ahead // workers, 2) if workers else None
+    return workers, prefetch_factor
 
 
 def _tensors_in(item: object) -> list[Tensor]:

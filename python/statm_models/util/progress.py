@@ -13,8 +13,10 @@ log = logging.getLogger("statm_models")
 
 
 @contextmanager
-def progress_bar(description: str, total: int | None, done: int = 0, shown: bool = True) -> Iterator[Callable]:
-    """Gives a function that takes the keywords of Rich's `Progress.update`."""
+def progress_bar(
+    description: str, total: int | None, done: int = 0, shown: bool = True
+) -> Iterator[Callable[..., None]]:
+    """Show a bar that starts at `done` of `total`. Gives a function with the keywords of Rich's `Progress.update`."""
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, disable=not (shown and console.is_terminal), redirect_stdout=False) as bar:
@@ -23,6 +25,7 @@ def progress_bar(description: str, total: int | None, done: int = 0, shown: bool
 
 
 def tracked(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+    """Iterate over `items`, with a progress bar."""
     with progress_bar(description, total) as update:
         for item in items:
             yield item

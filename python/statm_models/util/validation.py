@@ -1,11 +1,14 @@
 """Dataclasses from untrusted values, such as a command line's or a file's."""
 
-from typing import Any
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+T = TypeVar("T")
 
-def validated(kind: Any, values: Any) -> Any:
+
+def validated(kind: type[T], values: object) -> T:
+    """Convert `values` to that type, such as a dict to a dataclass. A ValueError names the first field at fault."""
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:

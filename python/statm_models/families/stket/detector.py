@@ -12,7 +12,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision import ops
 from torchvision.models.resnet import Bottleneck, resnet101
 
-from statm_kernels.toolkit import is_unmodified
+from statm_kernels.toolkit import is_unmodified, submodules
 from statm_models.families.stket.config import PERSON, UNION_SIDE
 
 CLASSES = 37
@@ -155,16 +155,16 @@ class Detector(nn.Module):
         deltas = self.RCNN_bbox_pred(features).unflatten(1, (CLASSES, 4))
         boxes = _apply_deltas(proposals[:, None], deltas * deltas.new_tensor(_DELTA_FACTORS), view) / view.scale
         scores = logits.softmax(dim=1)
-        # The rows of `likely` and of each part of `kept` are (proposal, class).
-        kept = [torch.zeros(0, 2, dtype=torch.int64, device=logits.device)]
+        # The rows of `likely` and of each part of `chosen` are (proposal, class).
+        chosen = [torch.zeros(0, 2, dtype=torch.int64, device=logits.device)]
         likely = (scores > _MIN_SCORE).nonzero()
         likely_proposals, likely_labels = likely.T
         for label in likely_labels[likely_labels > 0].unique().tolist():
             in_class = likely_labels == label
             candidates = likely_proposals[in_class]
             best = likely[in_class][_nms(boxes[candidates, label], scores[candidates, label], _CLASS_IOU)]
-            kept.append(best[:1] if label == PERSON else best)
-        source, labels = torch.cat(kept).T
+            chosen.append(best[:1] if label == PERSON else best)
+        source, labels = torch.cat(chosen).T
         return Described(boxes[source, labels], features[source], logits[source, 1:].softmax(dim=1))
 
 
@@ -172,7 +172,7 @@ def _consecutive(parent: nn.Module) -> list[tuple[str, str]]:
     """Each pair of children's names, of which the second alone takes the first one's output."""
     if is_unmodified(parent, Bottleneck):
         return [(f"conv{number}", f"bn{number}") for number in (1, 2, 3)]
-    return list(pairwise(parent._modules)) if is_unmodified(parent, nn.Sequential) else []
+    return list(pairwise(submodules(parent))) if is_unmodified(parent, nn.Sequential) else []
 
 
 def _apply_deltas(boxes: Tensor, deltas: Tensor, view: View) -> Tensor:

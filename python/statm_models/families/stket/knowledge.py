@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.toolkit import Linear, is_unmodified, linear
+from statm_kernels.toolkit import Linear, autocast_disabled, is_unmodified, linear
 from statm_models.families.stket.config import STKETConfig
 
 
@@ -106,7 +106,7 @@ class Knowledge(nn.Module):
 def _apply_composed(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
     """Apply the layers to `x` as one affine map, which is cheaper for many rows. No activation lies between them."""
     first, *rest = layers
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         affine = torch.cat([first.weight.T, first.bias[None]])  # the transposed weight, and last the bias
         for layer in rest:
             affine = linear(affine, layer.weight)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from statm_kernels.toolkit import autocast_disabled
 from statm_models.families.stket.detections import Detections
 from statm_models.families.stket.labelling import assign, label, merge_detections
 from statm_models.families.stket.model import STKET
@@ -40,7 +41,7 @@ def observe(
     """
     from statm_models.families.stket.detector import Described, union_features
 
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         view = detector(frame, short_side)
         scores = None
         if protocol == "sgdet" and not training:
@@ -82,7 +83,11 @@ def _true_boxes(
     missed = places < 0
     places[missed] = len(labels) + np.arange(missed.sum())
     added = detector.describe(view, torch.tensor(given.boxes[missed]))
-    both = found._make(torch.cat(parts) for parts in zip(found, added, strict=True))
+    both = found._replace(
+        boxes=torch.cat([found.boxes, added.boxes]),
+        features=torch.cat([found.features, added.features]),
+        probs=torch.cat([found.probs, added.probs]),
+    )
     return both, np.append(labels, given.labels[missed]), places
 
 
