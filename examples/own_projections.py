@@ -8,21 +8,27 @@ from torch import Tensor, nn
 
 from statm_kernels import RingMemory, time_space_attention
 
-HEADS, WIDTH, CAPACITY, DELAY = 2, 16, 4, 2
+HEADS = 2
+HEAD_DIM = 16
+CAPACITY = 4
+DELAY = 2
 
 
 class Recall(nn.Module):
+    """One attention layer over a clip, [B, T, N, dim], with a learned key for each age."""
+
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.project = nn.Linear(dim, 6 * HEADS * WIDTH)
-        self.age_keys = nn.Parameter(torch.randn(CAPACITY, HEADS, WIDTH))
-        self.read = nn.Linear(HEADS * WIDTH, dim)
+        self.project = nn.Linear(dim, 6 * HEADS * HEAD_DIM)
+        self.age_keys = nn.Parameter(torch.randn(CAPACITY, HEADS, HEAD_DIM))
+        self.read = nn.Linear(HEADS * HEAD_DIM, dim)
 
     def forward(self, clip: Tensor) -> Tensor:
-        memory, outputs = RingMemory(CAPACITY), []
+        memory = RingMemory(CAPACITY)
+        outputs = []
         for slots in clip.unbind(1):
             # Views of one packed projection: the op reads them as they are.
-            q_time, k_time, v_time, q, k, v = self.project(slots).unflatten(-1, (6, HEADS, WIDTH)).unbind(2)
+            q_time, k_time, v_time, q, k, v = self.project(slots).unflatten(-1, (6, HEADS, HEAD_DIM)).unbind(2)
             memory = memory.append(k_time, v_time)
             out = time_space_attention(
                 q_time, memory.keys, memory.values, q, k, v, count=memory.count, age_keys=self.age_keys

@@ -11,18 +11,24 @@ from statm_kernels import STATM
 
 
 def moving_points(batch: int = 32, frames: int = 6, slots: int = 4) -> Tensor:
+    """Points on straight lines, [batch, frames, slots, 2]. Each passes its `start` at a random time."""
     start, velocity = torch.randn(2, batch, 1, slots, 2)
-    return start + 0.3 * velocity * (torch.arange(frames).view(-1, 1, 1) - torch.rand(batch, 1, slots, 1) * frames)
+    times = torch.arange(frames).view(-1, 1, 1) - torch.rand(batch, 1, slots, 1) * frames
+    return start + 0.3 * velocity * times
 
 
 class Tracker(nn.Module):
+    """Predicts each point's next position. With the fusion "none" it has no memory."""
+
     def __init__(self, fusion: str) -> None:
         super().__init__()
-        self.encode, self.decode = nn.Linear(2, 32), nn.Linear(32, 2)
+        self.encode = nn.Linear(2, 32)
+        self.decode = nn.Linear(32, 2)
         self.predictor = STATM(dim=32, heads=4, qkv_dim=32, mlp_dim=64, capacity=2, fusion=fusion)
 
     def forward(self, points: Tensor) -> Tensor:
-        memory, steps = None, []  # None starts a clip
+        memory = None  # starts a clip
+        steps = []
         for frame in points.unbind(1):
             predicted, memory = self.predictor(self.encode(frame), memory)  # was: predicted = self.predictor(slots)
             steps.append(self.decode(predicted))
@@ -30,12 +36,14 @@ class Tracker(nn.Module):
 
 
 def train(fusion: str, device: str) -> float:
+    """The squared error of the last training step."""
     torch.manual_seed(0)
     model = Tracker(fusion).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(300):
         points = moving_points().to(device)
-        loss = (model(points[:, :-1]) - points[:, 1:])[:, 1:].square().mean()
+        error = model(points[:, :-1]) - points[:, 1:]
+        loss = error[:, 1:].square().mean()  # the first frame has no past
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

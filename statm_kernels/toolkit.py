@@ -9,10 +9,10 @@ from statm_kernels.layers.mixture_decoder import MixtureDecoder
 from statm_kernels.layers.position_embedding import PositionEmbedding, position_grid
 from statm_kernels.layers.relu_sequential import ReLUSequential, then_relu
 from statm_kernels.layers.statm_dynamics import age_codes
-from statm_kernels.ops.chunked_sum.op import chunked_sum
 from statm_kernels.ops.group_norm.op import group_norm
 from statm_kernels.ops.linear.op import linear
 from statm_kernels.runtime.checks import expect_choice, expect_mask, expect_positive, expect_probability, expect_shape
+from statm_kernels.runtime.chunked_sum import chunked_sum
 from statm_kernels.runtime.compat import (
     autocast_disabled,
     has_forward_hooks,

@@ -8,40 +8,47 @@ from pathlib import Path
 import torch
 
 from statm_kernels.diagnostics.timing import Call, time_interleaved
+from statm_kernels.runtime.compat import onednn_linear
 
 
 def default_device() -> torch.device:
+    """The GPU if there is one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def environment(device: torch.device | None = None) -> dict[str, str]:
-    device = device or default_device()
-    found = {"device": _device_name(device), "python": platform.python_version(), "torch": str(torch.__version__)}
-    found["triton"] = next((each.version for each in importlib.metadata.distributions(name="triton")), "not installed")
-    try:
-        from statm_kernels import _cpu
-
-        found["cpp"] = _cpu.instruction_set()
-    except ImportError:
-        found["cpp"] = "not built"
-    return found
+    """What a bug report or a benchmark result should say: the device, the versions and the C++ kernels' build."""
+    return {
+        "device": _device_name(device or default_device()),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": _triton_version(),
+        "cpp": _instruction_set(),
+    }
 
 
 def copy_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
     """Bytes read plus bytes written per second, in a copy of `size` bytes."""
-    source = torch.rand(size // 4, device=device)
+    source = torch.rand(size // torch.float32.itemsize, device=device)
     target = torch.empty_like(source)
-    return 2 * size / time_interleaved({"copy": lambda: target.copy_(source)}, device)["copy"].seconds
+    timings = time_interleaved({"copy": lambda: target.copy_(source)}, device)
+    return 2 * size / timings["copy"].seconds
 
 
 def matmul_rate(device: torch.device, dtype: str, small: bool = False) -> float:
-    """FLOP per second in a large matrix product. On a CPU torch has two libraries for it, and the faster counts."""
-    size = 64 if small else 8192 if device.type == "cuda" else 1536
+    """FLOP per second in a large matmul, or in a `small` one for a quick test.
+
+    On a CPU torch has two libraries for it, and the faster counts.
+    """
+    size = 8192 if device.type == "cuda" else 1536
+    if small:
+        size = 64
     a, b = torch.randn(2, size, size, dtype=getattr(torch, dtype), device=device)
     calls: dict[str, Call] = {"mm": lambda: a @ b}
-    if (device.type, dtype) == ("cpu", "float32") and torch.backends.mkldnn.is_available():
-        calls["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-    return 2 * size**3 / min(timing.seconds for timing in time_interleaved(calls, device).values())
+    if device.type == "cpu" and dtype == "float32" and (onednn := onednn_linear()):
+        calls["oneDNN"] = lambda: onednn(a, b)
+    fastest = min(timing.seconds for timing in time_interleaved(calls, device).values())
+    return 2 * size**3 / fastest
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:
@@ -54,7 +61,23 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         call()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")  # negative where memory is freed
+    return max(accumulate(changes, initial=0))
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _instruction_set() -> str:
+    try:
+        from statm_kernels import _cpu
+    except ImportError:
+        return "not built"
+    return _cpu.instruction_set()
 
 
 def _device_name(device: torch.device) -> str:

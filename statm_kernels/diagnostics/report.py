@@ -10,10 +10,11 @@ from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import OP, time_space_attention
-from statm_kernels.runtime import backend
+from statm_kernels.runtime.backend import select_backend, use_backend
 from statm_kernels.runtime.checks import expect_choice, expect_positive
+from statm_kernels.runtime.compat import matmul_uses_tf32
 
-# Of an array's largest value: a few roundings of the dtype.
+# Errors are shares of a tensor's largest value. These allow a few roundings of the dtype.
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
 _TF32_TOLERANCE = 5e-3
 # Ring and spatial weights together. The float64 check holds several copies of them.
@@ -22,7 +23,9 @@ _MAX_ELEMENTS = 1 << 28
 
 @dataclass(frozen=True)
 class Speed:
-    work: str
+    """Our time for one call, beside that of the fastest rival."""
+
+    work: str  # "forward", or "forward and backward"
     microseconds: float
     rival: str
     rival_microseconds: float
@@ -31,6 +34,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Report:
+    """What `check` found. The errors are the largest differences from float64, as shares of the largest value."""
+
     environment: dict[str, str]
     shape: str
     backend: str
@@ -42,6 +47,7 @@ class Report:
     compiled_rivals: bool
 
     def lines(self) -> list[str]:
+        """The report as `statm check` prints it."""
         parity = f"outputs {self.output_error:.1e}, gradients {self.gradient_error:.1e} from float64"
         rivals = "rival" if self.compiled_rivals else "eager rival"
         return [
@@ -66,29 +72,35 @@ def check(
     device: str | torch.device | None = None,
     compiled: bool = False,
 ) -> Report:
-    """Compare the op with float64, and time it against einsum and SDPA and, if `compiled`, `torch.compile`."""
+    """Compare the op with float64, and time it against einsum and SDPA and, if `compiled`, `torch.compile`.
+
+    Args:
+        batch, slots, memory, heads, width: B, N, L, H and E of `time_space_attention`.
+        device: by default the GPU if there is one.
+    """
     expect_positive(batch=batch, slots=slots, memory=memory, heads=heads, width=width)
     expect_choice("dtype", dtype, tuple(TOLERANCES))
     elements = batch * slots * heads * (memory * width + slots)
     if elements > _MAX_ELEMENTS:
         raise ValueError(f"this shape has {elements:,} elements, and the check takes at most {_MAX_ELEMENTS:,}")
-    device = default_device() if device is None else _usable(device)
+    device = default_device() if device is None else _available_device(device)
     workload = Workload(batch, slots, memory, heads, width, dtype)
     inputs = workload.inputs(device)
-    obstacle = OP.obstacle(Inputs(*inputs, *[None] * 5), Options())
+    unsupported_reason = OP.obstacle(Inputs(*inputs), Options())
 
-    got = _output_and_gradients(inputs)
-    with backend.use_backend("reference"):
+    computed = _output_and_gradients(inputs)
+    with use_backend("reference"):
         exact = _output_and_gradients([x.double() for x in inputs])
-    errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, exact, strict=True)])
-    tf32 = dtype == "float32" and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    errors = torch.stack([_error(a, b) for a, b in zip(computed, exact, strict=True)])
+    output_error, gradient_errors = errors.split([1, len(inputs)])
+    tf32 = dtype == "float32" and device.type == "cuda" and matmul_uses_tf32()
     tolerance = _TF32_TOLERANCE if tf32 else TOLERANCES[dtype]
     return Report(
         environment=environment(device),
         shape=f"batch {batch}, {slots} slots, memory {memory}, {heads} heads of {width}, {dtype}",
-        backend=backend.choose(backend.requested, device, obstacle),
-        output_error=errors[0].item(),
-        gradient_error=errors[1:].max().item(),
+        backend=select_backend(device, unsupported_reason),
+        output_error=output_error.item(),
+        gradient_error=gradient_errors.max().item(),
         tolerance=tolerance,
         passed=bool((errors <= tolerance).all()),
         speeds=[_speed(replace(workload, backward=backward), device, compiled) for backward in (False, True)],
@@ -96,22 +108,34 @@ def check(
     )
 
 
-def _usable(name: str | torch.device) -> torch.device:
-    known = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-    expect_choice("device", str(name), known + [f"cuda:{index}" for index in range(torch.cuda.device_count())])
+def _available_device(name: str | torch.device) -> torch.device:
+    available = ["cpu"]
+    if torch.cuda.is_available():
+        available += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    expect_choice("device", str(name), available)
     return torch.device(name)
 
 
 def _output_and_gradients(inputs: list[Tensor]) -> list[Tensor]:
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = time_space_attention(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, inputs[0].flip(-1))]
+    grad_output = inputs[0].flip(-1)  # random values, and the same ones in every dtype
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad_output)]
+
+
+def _error(computed: Tensor, exact: Tensor) -> Tensor:
+    return (computed - exact).abs().max() / exact.abs().max().clamp(min=1)
 
 
 def _speed(workload: Workload, device: torch.device, compiled: bool) -> Speed:
     timings = time_interleaved(workload.calls(device, compiled), device, seconds=0.1)
     ours = timings.pop("ours").seconds
-    rival, (seconds, _) = min(timings.items(), key=lambda item: item[1].seconds)
+    rival = min(timings, key=lambda name: timings[name].seconds)
+    theirs = timings[rival].seconds
     return Speed(
-        "forward and backward" if workload.backward else "forward", ours * 1e6, rival, seconds * 1e6, seconds / ours
+        work="forward and backward" if workload.backward else "forward",
+        microseconds=ours * 1e6,
+        rival=rival,
+        rival_microseconds=theirs * 1e6,
+        speedup=theirs / ours,
     )

@@ -13,54 +13,75 @@ _MIN_ROUNDS = 5
 # Calls that outlast a turn get fewer rounds, once they have taken this many times as long as was planned.
 _PATIENCE = 20
 _LONGEST_TURN_SECONDS = 0.004
-# A longer call goes through more than a cache holds.
+# A longer call goes through more data than a cache holds, so warming it is no use.
 _CACHED_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
-    seconds: float  # per call; the median over rounds
+    """How long one call takes."""
+
+    seconds: float  # the median over rounds
     spread: float  # the interquartile range, as a share of that
+
+
+class _Turn(NamedTuple):
+    """One implementation's share of a round."""
+
+    run: Call
+    repeats: int
+    calls_per_run: int  # more than one where `run` replays a CUDA graph
 
 
 def time_interleaved(
     calls: Mapping[str, Call], device: torch.device, *, graphs: Collection[str] = (), seconds: float = 0.05
 ) -> dict[str, Timing]:
-    """Wall time of each call, run back to back for about `seconds` in all.
+    """The wall time of each of `calls`, by its name. In every round, each runs back to back for a short turn.
 
-    For the calls named in `graphs`, a turn replays a CUDA graph of many calls, which leaves the time on the device.
+    Args:
+        graphs: the names whose turn replays a CUDA graph of many calls, which leaves only the time on the device.
+        seconds: about how long each runs in all.
     """
     turn_seconds = min(_LONGEST_TURN_SECONDS, seconds / _MIN_ROUNDS)
-    turns = {name: _turn(call, device, name in graphs, turn_seconds) for name, call in calls.items()}
+    turns = {name: _plan_turn(call, device, name in graphs, turn_seconds) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.perf_counter() + _PATIENCE * seconds * len(calls)
-    for done in range(round(seconds / turn_seconds)):
-        if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
+    for rounds_done in range(round(seconds / turn_seconds)):
+        if rounds_done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
-        for name, (call, repeats, calls_each) in turns.items():
-            if done and samples[name][-1] < _CACHED_SECONDS:
-                call()  # or the forms that share their data would warm the cache for each other, and not for the rest
-            samples[name].append(_clock(call, repeats, device) / calls_each)
-    quartiles = {name: statistics.quantiles(found, n=4) for name, found in samples.items()}
-    return {name: Timing(middle, (high - low) / middle) for name, (low, middle, high) in quartiles.items()}
+        for name, turn in turns.items():
+            if rounds_done and samples[name][-1] < _CACHED_SECONDS:
+                # Warm the cache, or only the implementations that share their data would find it warm.
+                turn.run()
+            samples[name].append(_clock(turn.run, turn.repeats, device) / turn.calls_per_run)
+    return {name: _summary(times) for name, times in samples.items()}
 
 
-def _turn(call: Call, device: torch.device, graphs: bool, seconds: float) -> tuple[Call, int, int]:
-    """What a turn runs, how often, and how many calls that holds."""
+def _summary(times: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(times, n=4)
+    return Timing(seconds=median, spread=(high - low) / median)
+
+
+def _plan_turn(call: Call, device: torch.device, as_graph: bool, seconds: float) -> _Turn:
     call()  # compiles, if it must
-    calls_each = 1
-    if graphs:
-        calls_each = min(10, _repeats(call, device, seconds))
-        call = _captured(call, calls_each)
-    return call, _repeats(call, device, seconds), calls_each
+    calls_per_run = 1
+    if as_graph:
+        calls_per_run = min(10, _repeats(call, device, seconds))
+        call = _captured(call, calls_per_run)
+    return _Turn(call, _repeats(call, device, seconds), calls_per_run)
 
 
 def _repeats(call: Call, device: torch.device, seconds: float) -> int:
-    once = _clock(call, 1, device)
-    return math.ceil(seconds / (once if once > seconds else _clock(call, 5, device)))
+    """How many calls fill `seconds`."""
+    each = _clock(call, 1, device)
+    if each <= seconds:
+        each = _clock(call, 5, device)
+    return math.ceil(seconds / each)
 
 
 def _captured(call: Call, times: int) -> Call:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    """A replay of a CUDA graph that holds `times` calls."""
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call()  # libraries set up a workspace for each stream
@@ -75,6 +96,7 @@ def _captured(call: Call, times: int) -> Call:
 
 
 def _clock(call: Call, repeats: int, device: torch.device) -> float:
+    """The mean seconds of a call."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()

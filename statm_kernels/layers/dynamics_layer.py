@@ -6,6 +6,7 @@ from statm_kernels.layers.linear import Linear, is_unmodified_linear
 from statm_kernels.layers.relu_sequential import then_relu
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
+from statm_kernels.ops.dynamics_rollout.arguments import LayerOptions, LayerWeights
 from statm_kernels.ops.time_space.op import MAX_WIDTH
 from statm_kernels.runtime.unmodified import is_unmodified, is_unmodified_with_bias
 
@@ -64,6 +65,33 @@ class DynamicsLayer(nn.Module):
             and _is_fusable_norm(self.norm, dim)
             and _is_fusable_norm(self.mlp_norm, dim)
         )
+
+    def fused_weights(self, codes: Tensor | None) -> LayerWeights:
+        """The tensors of a layer that `is_fusable`, as the rollout op takes them."""
+        attention = self.attention
+        age_keys, age_values = (None, None) if codes is None else attention.age_tables(codes)
+        return LayerWeights(
+            age_keys=age_keys,
+            age_values=age_values,
+            norm_weight=self.norm.weight,
+            norm_bias=self.norm.bias,
+            in_weight=attention.in_proj.weight,
+            in_bias=attention.in_proj.bias,
+            time_weight=attention.time_out.weight,
+            time_bias=attention.time_out.bias,
+            space_weight=attention.space_out.weight,
+            space_bias=attention.space_out.bias,
+            mlp_norm_weight=self.mlp_norm.weight,
+            mlp_norm_bias=self.mlp_norm.bias,
+            up_weight=self.up.weight,
+            up_bias=self.up.bias,
+            down_weight=self.down.weight,
+            down_bias=self.down.bias,
+        )
+
+    def fused_options(self) -> LayerOptions:
+        """What the rollout op needs beside `fused_weights`."""
+        return LayerOptions(heads=self.attention.heads, norm_eps=self.norm.eps, mlp_norm_eps=self.mlp_norm.eps)
 
 
 def is_fusable_linear(layer: nn.Module, inputs: int, outputs: int) -> bool:

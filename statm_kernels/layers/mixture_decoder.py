@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.ops.chunked_sum.op import chunked_sum
 from statm_kernels.runtime.backend import shortcuts_allowed
 from statm_kernels.runtime.checks import expect_shape
+from statm_kernels.runtime.chunked_sum import chunked_sum
 from statm_kernels.runtime.unmodified import only_hooks_differ
 
 # Slots x pixels decoded at once. On a CPU a layer's output then stays near the cache; a GPU needs more to be busy.

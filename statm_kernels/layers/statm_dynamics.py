@@ -13,10 +13,12 @@ from statm_kernels.layers.dynamics_layer import DynamicsLayer, is_fusable_linear
 from statm_kernels.layers.linear import Linear
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
+from statm_kernels.ops.dynamics_rollout.arguments import Ends, Options
+from statm_kernels.ops.dynamics_rollout.op import OP as ROLLOUT
 from statm_kernels.ops.time_space.op import MAX_SLOTS
 from statm_kernels.runtime.backend import runs_cpu_kernels
 from statm_kernels.runtime.checks import expect_positive, expect_shape
-from statm_kernels.runtime.fused_op import any_needs_grad
+from statm_kernels.runtime.op import any_needs_grad
 from statm_kernels.runtime.unmodified import is_unmodified, only_hooks_differ
 
 # One for each layer. None starts a clip.
@@ -95,14 +97,21 @@ class STATMDynamics(nn.Module):
         clip = clip[:, -self.capacity :]
         codes = self._codes(clip)
         if self._runs_fused(clip):
-            from statm_kernels.ops.dynamics_rollout.cpp_backend import rollout
-
-            return rollout(self, clip, steps, codes)
+            return self._fused_rollout(clip, steps, codes)
         # The earlier frames' predictions are not wanted, so these frames only go into the memories.
         memory = [None if torch.is_grad_enabled() else RingMemory(self.capacity).stream() for _ in self.layers]
         for frame in self.embed(clip[:, :-1]).unbind(1):
             memory = [layer.remember(frame, ring) for layer, ring in zip(self.layers, memory, strict=True)]
         return _feed_back(partial(self._step, codes=codes), clip[:, -1], memory, steps)
+
+    def _fused_rollout(self, clip: Tensor, steps: int, codes: Tensor | None) -> Tensor:
+        """`rollout` as one op."""
+        tensors: list[Tensor | None] = [*Ends(clip, self.embed.weight, self.embed.bias, self.out.weight, self.out.bias)]
+        for layer in self.layers:
+            tensors += layer.fused_weights(codes)
+        options = Options(steps, self.capacity, layers=tuple(layer.fused_options() for layer in self.layers))
+        (predicted,) = ROLLOUT(tensors, options)
+        return predicted
 
     def _rollout_step_by_step(self, clip: Tensor, steps: int) -> Tensor:
         """`rollout` with a whole step for every frame, since an edited layer may remember anything."""

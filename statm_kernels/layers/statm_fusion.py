@@ -4,7 +4,7 @@
 changing a tensor's layout; everything else is checked once for each layout, and cached.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
@@ -18,8 +18,9 @@ from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.runtime.backend import select_backend
 from statm_kernels.runtime.checks import expect_mask
 from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, own_parameters, submodules
-from statm_kernels.runtime.fused_op import KERNEL_DTYPES, any_needs_grad
+from statm_kernels.runtime.fused_op import KERNEL_DTYPES
 from statm_kernels.runtime.layout_cache import LayoutCache, Tensors, autocast_dtype
+from statm_kernels.runtime.op import any_needs_grad
 from statm_kernels.runtime.unmodified import is_unmodified
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _NORMS = ("space_norm", "mlp_norm", "time_norm", "memory_norm")
 _MAX_DIM = 1024
 # A CPU takes a large batch of clips in parts, since large buffers are paged in anew at every call.
 _CPU_ROWS_AT_ONCE = 8192
-_plans = LayoutCache()
+_plans: LayoutCache[FusedBlock | None] = LayoutCache()
 
 
 def plan_for(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[FusedBlock, Tensors] | None:
@@ -77,7 +78,7 @@ def stock_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | None:
         return None
 
     weights: list[Tensor | None] = []
-    projection = submodules(attention).get
+    projection: Callable[[str], Any] = submodules(attention).get
     for layer in (projection("in_proj"), projection("space_out"), projection("time_out"), up, down):
         kind = type(layer)
         if kind not in LINEAR_TYPES or not is_unmodified(layer, kind):

@@ -238,3 +238,12 @@ def test_an_unlimited_memory_is_as_long_as_its_longest_sample():
         assert memory.keys.shape[1] == memory.count.max()
     alone = block.sequence(frames[None, 10:, 1])[0, -1]
     torch.testing.assert_close(gradients(predicted[1], block), gradients(alone, block))
+
+
+@torch.no_grad()
+def test_a_saved_memory_loads_with_weights_only(tmp_path):
+    memory = RingMemory(3).append(*torch.randn(2, 1, 2, 2, 4))
+    torch.save(memory, tmp_path / "memory.pt")
+    loaded = torch.load(tmp_path / "memory.pt", weights_only=True)
+    frame = torch.randn(2, 1, 2, 2, 4)
+    torch.testing.assert_close(loaded.append(*frame).tensors(), memory.append(*frame).tensors(), rtol=0, atol=0)
