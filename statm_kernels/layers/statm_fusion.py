@@ -4,7 +4,7 @@
 changing a tensor's layout; everything else is checked once for each layout, and cached.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
@@ -17,7 +17,7 @@ from statm_kernels.ops.block.problem import Problem, Weights
 from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
 from statm_kernels.runtime.backend import select_backend
 from statm_kernels.runtime.checks import expect_mask
-from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, own_parameters, submodules
+from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, may_have_hooks, own_parameters, submodules
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
 from statm_kernels.runtime.layout_cache import LayoutCache, Tensors, autocast_dtype
 from statm_kernels.runtime.op import any_needs_grad
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 Variant: TypeAlias = tuple[int, bool, bool, float]
 
 # In the order of `Weights`.
+_PROJECTIONS = ("in_proj", "space_out", "time_out")
 _NORMS = ("space_norm", "mlp_norm", "time_norm", "memory_norm")
+_NORM_TYPES = (nn.LayerNorm,)
 _MAX_DIM = 1024
 # A CPU takes a large batch of clips in parts, since large buffers are paged in anew at every call.
 _CPU_ROWS_AT_ONCE = 8192
@@ -77,25 +79,23 @@ def stock_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | None:
     if not is_unmodified(activation, nn.ReLU):
         return None
 
-    weights: list[Tensor | None] = []
-    projection: Callable[[str], Any] = submodules(attention).get
-    for layer in (projection("in_proj"), projection("space_out"), projection("time_out"), up, down):
-        kind = type(layer)
-        if kind not in LINEAR_TYPES or not is_unmodified(layer, kind):
-            return None
-        parameters = own_parameters(layer)
-        weights += (parameters.get("weight"), parameters.get("bias"))
-
+    projections: Mapping[str, Any] = submodules(attention)
+    linears = (*map(projections.get, _PROJECTIONS), up, down)
+    norms = map(parts.get, _NORMS)
     eps = getattr(parts["space_norm"], "eps", 0.0)  # the kernels take one for all norms
-    for name in _NORMS:
-        norm = parts.get(name)
-        if norm is None:
-            weights += (None, None)
-        elif is_unmodified(norm, nn.LayerNorm) and norm.eps == eps:
-            parameters = own_parameters(norm)
+    weights: list[Tensor | None] = []
+    for types, layers in ((LINEAR_TYPES, linears), (_NORM_TYPES, norms)):
+        for layer in layers:
+            if layer is None:
+                weights += (None, None)
+                continue
+            # This is `is_unmodified`, written out to save a call for each layer.
+            if type(layer) not in types or "forward" in layer.__dict__ or may_have_hooks(layer):
+                return None
+            if types is _NORM_TYPES and layer.eps != eps:
+                return None
+            parameters = own_parameters(layer)
             weights += (parameters.get("weight"), parameters.get("bias"))
-        else:
-            return None
     return weights, (attention.heads, block.norm == "pre", block.residual == "single", eps)
 
 
