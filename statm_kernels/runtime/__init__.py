@@ -1,1 +1,1 @@
-"""What the ops share: the choice of backend, registration, caches, the launcher and argument checks."""
+"""What the ops share: their mechanism, the choice of backend, caches, the launcher and argument checks."""

@@ -7,8 +7,9 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,7 @@ def use_backend(name: str) -> Iterator[None]:
 
     An op with no kernel for that backend runs its reference, without a warning. Ops that only stand in for torch's
     own, such as a linear layer or a convolution, have a kernel just for the calls in which it is faster than torch.
+    (By default they also leave a build without vector instructions or OpenMP to torch; "cpp" runs it all the same.)
     """
     global requested
     if name not in BACKENDS:
@@ -95,13 +97,36 @@ def runs_cpu_kernels(x: Tensor, *others: Tensor | None) -> bool:
 
     They must be plain, non-empty float32 CPU tensors, in an eager call without autocast that no tracer is watching.
     """
-    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
-        return False
-    if not compat.may_skip_dispatcher():
-        return False
-    if not all(tensor is None or _is_plain_float32(tensor) for tensor in (x, *others)):
+    if torch.compiler.is_compiling() or not x.is_cpu or not are_plain_eager((x, *others)):
         return False
     return select_backend(x.device, kernels=("cpp",)) == "cpp"
+
+
+def are_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
+    """What `runs_cpu_kernels` asks of the tensors and the call, whichever backend is in use."""
+    if torch.is_autocast_enabled("cpu") or not compat.may_skip_dispatcher():
+        return False
+    return all(x is None or _is_plain_float32(x) for x in tensors)
+
+
+def prefers_own_matmul(x: Tensor) -> bool:
+    """Whether our matmul and convolutions should replace torch's for an eager call on `x`'s device.
+
+    They are faster only on a CPU, with vector instructions and OpenMP's threads. `use_backend("cpp")` insists on them.
+    """
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    if requested != "auto":
+        return requested == "cpp"
+    kernels = _cpp_kernels()
+    return kernels is not None and kernels.HAS_OPENMP and kernels.instruction_set() != "portable"
+
+
+@functools.cache
+def _cpp_kernels() -> ModuleType | None:
+    if _unavailable_reason("cpp", torch.device("cpu")) is not None:
+        return None
+    return importlib.import_module("statm_kernels._cpu")
 
 
 def _is_plain_float32(x: Tensor) -> bool:
@@ -134,10 +159,17 @@ def _triton_unavailable_reason(device: torch.device) -> str | None:
         triton = importlib.import_module("triton")
     except ImportError as error:
         return f"Triton is not installed ({error})"
+    if not hasattr(triton, "knobs"):
+        return f"Triton {triton.__version__} is too old for the kernels"
     if triton.knobs.runtime.interpret:
         return None
     if device.type != "cuda":
         return f"the Triton kernels take CUDA tensors, not {device.type}, unless TRITON_INTERPRET=1 is set"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
-    return None
+    remedy = "it needs a C compiler and Python's headers"
+    try:
+        triton.runtime.driver.active.get_current_target()  # at first use, this compiles Triton's driver
+    except Exception as error:  # from the compiler, the linker or the loader, each with a type of its own
+        return f"Triton cannot start ({error}); {remedy}"
+    return f"Triton cannot build its launchers; {remedy}" if compat.triton_lacks_c_compiler() else None

@@ -11,9 +11,9 @@ import logging
 import os
 import pkgutil
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -135,13 +135,16 @@ def onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
     return lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """A function that gives a new contiguous tensor. A CUDA `device` must be the current one when it is called."""
-    if not PRIVATE_API:
-        return partial(torch.empty, shape, dtype=dtype, device=device)
-    # A third of the cost of `torch.empty`.
-    empty = _find(f"torch._C:_dynamo.guards._empty_strided_{'cuda' if device.type == 'cuda' else 'cpu'}")
-    return partial(empty, shape, torch.empty(shape, device="meta").stride(), dtype)
+@_or_private("torch._C:_dynamo.guards._empty_strided_cpu")
+def empty_strided_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
+    """`torch.empty_strided` on the CPU, at a third of the cost where possible."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+@_or_private("torch._C:_dynamo.guards._empty_strided_cuda")
+def empty_strided_cuda(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
+    """`torch.empty_strided` on the current GPU, at a third of the cost where possible."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -409,6 +412,14 @@ def can_launch_directly() -> bool:
     if reason is not None:
         _announce_public_api(reason)
     return reason is None
+
+
+def triton_lacks_c_compiler() -> bool:
+    """Whether Triton would fail to build a kernel's launcher. Older releases build one for each kernel."""
+    triton = importlib.import_module("triton")
+    if _find("triton.backends.nvidia.driver:make_launcher") is None or triton.knobs.build.impl is not None:
+        return False
+    return not ("CC" in os.environ or shutil.which("gcc") or shutil.which("clang"))
 
 
 def triton_source(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# A weight is kept if the top 24 bits of its hash reach the threshold.
+# A weight survives if the top 24 bits of its hash reach the threshold.
 _LEVELS = 1 << 24
 
 
@@ -13,6 +13,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def threshold_and_gain(p: float) -> tuple[int, float]:
+    """The least hash that survives a dropout of `p`, and the factor that the survivors are scaled by."""
     return round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0
 
 
@@ -29,5 +30,5 @@ def dropout(weights: Tensor, p: float, seed: Tensor, columns: Tensor, rows: Tens
     if rows is None:
         rows = torch.arange(weights.shape[:-1].numel(), device=weights.device).view(*weights.shape[:-1], 1)
     bits = _mix(_mix(_mix(rows ^ seed[0]) + seed[1]) ^ _mix(columns))
-    threshold, gain = threshold_and_gain(p)
-    return torch.where(bits >> 8 >= threshold, weights * gain, 0)
+    threshold, scale = threshold_and_gain(p)
+    return torch.where(bits >> 8 >= threshold, weights * scale, 0)

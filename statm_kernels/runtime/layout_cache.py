@@ -1,63 +1,85 @@
 """Remembers what was worked out for tensors of one layout. Checks and dispatch cost more than a small kernel."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from itertools import cycle
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
+from torch import Tensor, nn
 
-from statm_kernels.runtime import backend
+from statm_kernels.runtime import backend, compat
+from statm_kernels.runtime.compat import is_transformed  # noqa: F401
 
 Tensors = Sequence[Tensor | None]
+Value = TypeVar("Value")
+
 # An unlimited memory brings a new shape with every frame, so the cache has to forget.
 _MAX_ENTRIES = 4096
+# So many guards are tried before the slower look-up by key.
 _RECENT = 4
-# What a guard sees in place of None. It takes no tensor twice, so each position has its own.
-_ABSENT = [torch.empty(0, dtype=torch.uint8, device="meta") for _ in range(32)]
+_PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
+# What a guard sees in place of None. It matches no call that has a tensor twice, so positions get different ones.
+_ABSENT = [torch.empty(0, dtype=torch.uint8, device="meta") for _ in range(127)]
 
 
-class LayoutCache:
+class _Entry(NamedTuple):
+    matches: Callable[..., bool]
+    value: Any
+
+
+class LayoutCache(Generic[Value]):
+    """A value for each kind of call.
+
+    Calls are alike if their shapes, strides, dtypes, devices, options, backend, autocast and grad mode are.
+    """
+
     def __init__(self) -> None:
-        self._entries: dict[tuple, Any] = {}
-        self._recent: dict[tuple, tuple] = {}
+        self._entries: dict[Hashable, _Entry] = {}
+        self._recent: dict[Hashable, tuple[_Entry, ...]] = {}
 
-    def get(self, tensors: Tensors, options: tuple, make: Callable[[Any, Any], Any]) -> Any:
-        """`make(tensors, options)` for the first call like this one; None unless it is eager, on plain tensors.
+    def get(
+        self, tensors: Tensors, options: Hashable, make: Callable[..., Value], below_dispatcher: bool = False
+    ) -> Value | None:
+        """What `make(tensors, options)` gave for the first call like this one.
 
-        Calls are alike if shapes, strides, dtypes, devices, options, backend, autocast and grad mode are.
+        It is None for a call that must go through torch's dispatcher: on a tensor subclass, or under a tracer, a
+        dispatch mode or a transform. The kernel of a registered op, which has come through, sets `below_dispatcher`.
         """
-        autocast = torch._C._is_any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda"))
-        mode = (options, backend.requested, torch.is_grad_enabled(), forward_ad._current_level, autocast)
-        filled = [absent if x is None else x for x, absent in zip(tensors, _ABSENT)]  # noqa: B905
-        # A guard compares all that in C++, and also the types and the dispatch modes.
-        for matches, entry in self._recent.get(mode, ()):
-            if matches(*filled):
-                return entry
-        intercepted = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state() or is_transformed()
-        if intercepted or any(type(x) not in (Tensor, torch.nn.Parameter) for x in filled):
+        if not (compat.PRIVATE_API or below_dispatcher):
             return None
-        if len(self._entries) >= _MAX_ENTRIES:
-            self._entries, self._recent = {}, {}
-        key = (
-            mode,
-            *[x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) for x in tensors],
-        )
-        found = self._entries.get(key)
-        if found is None:
-            guard = TensorGuards(*filled, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            found = self._entries[key] = guard.check, make(tensors, options)
+        autocast = compat.any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda"))
+        mode = (options, backend.requested, torch.is_grad_enabled(), compat.in_forward_ad(), autocast)
+        guarded = [absent if x is None else x for x, absent in zip(tensors, cycle(_ABSENT))]
         recent = self._recent.get(mode, ())
-        if not recent or recent[0] is not found:
-            self._recent[mode] = (found, *recent[: _RECENT - 1])
-        return found[1]
+        # A guard compares the layouts in C++, and also the types and the dispatch modes.
+        for matches, value in recent:
+            if matches(*guarded):
+                return value
+
+        if not below_dispatcher and not (compat.may_skip_dispatcher() and _are_plain(tensors)):
+            return None
+        key = (mode, *map(_layout, tensors))
+        entry = self._entries.get(key)
+        if entry is None:
+            entry = _Entry(compat.layout_guard(guarded), make(tensors, options))
+            if len(self._entries) >= _MAX_ENTRIES:
+                self._entries = {}
+                self._recent = {}
+            self._entries[key] = entry
+        if not recent or recent[0] is not entry:
+            self._recent[mode] = (entry, *recent[: _RECENT - 1])
+        return entry.value
 
 
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _are_plain(tensors: Tensors) -> bool:
+    return all(type(x) in _PLAIN_TYPES for x in tensors)
+
+
+def _layout(x: Tensor | None) -> Hashable:
+    return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x))
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = device_type in ("cpu", "cuda", "mps", "xpu") and torch.is_autocast_enabled(device_type)
+    """The dtype that autocast casts to on this type of device, or None if it is off."""
+    enabled = device_type in compat.AUTOCAST_DEVICE_TYPES and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None

@@ -1,38 +1,28 @@
-"""Whether a layer may be replaced by a read of its weights."""
+"""Whether a layer may be replaced by a read of its weights. Where that cannot be proved, the answer is no."""
 
 from collections.abc import Container
 
 from torch import nn
-from torch.nn.modules import module as every_module
 
-
-def has_hooks(layer: nn.Module) -> bool:
-    """Whether calling `layer` runs a hook: its own or a global one, forward or backward."""
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
+from statm_kernels.runtime.compat import has_forward_hooks, may_have_hooks, own_parameters
 
 
 def is_unmodified(layer: nn.Module, kind: type) -> bool:
-    """False for an adapter, a parametrization, or a pruned or hooked layer: these have to be called."""
-    return type(layer) is kind and "forward" not in layer.__dict__ and not has_hooks(layer)
+    """Whether calling `layer` runs `kind.forward` and nothing else.
+
+    False for an adapter, a parametrization, or a pruned or hooked layer: these have to be called.
+    """
+    return type(layer) is kind and "forward" not in layer.__dict__ and not may_have_hooks(layer)
 
 
 def is_unmodified_with_bias(layer: nn.Module, kind: type) -> bool:
     """`is_unmodified`, with a weight and a bias that are its own parameters."""
-    parameters = layer._parameters if is_unmodified(layer, kind) else {}
+    parameters = own_parameters(layer) if is_unmodified(layer, kind) else {}
     return parameters.get("weight") is not None and parameters.get("bias") is not None
 
 
 def all_unmodified(model: nn.Module, kinds: Container[type]) -> bool:
-    """Whether `model` and all inside it are stock layers of these `kinds`, so it depends on its parameters alone."""
+    """Whether `model` and all inside it are unmodified layers of these `kinds`, so its parameters decide it."""
     return all(
         type(layer) in kinds and is_unmodified(layer, type(layer)) and not _has_computed_weights(layer)
         for layer in model.modules()
@@ -40,16 +30,16 @@ def all_unmodified(model: nn.Module, kinds: Container[type]) -> bool:
 
 
 def only_hooks_differ(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether `layer` has hooks around `kind.forward`, so that its other methods have to go through a call.
+    """Whether `layer` may have hooks around `kind.forward`, so that its other methods have to go through a call.
 
     A `forward` of the user's own may itself call those methods, which therefore never call it.
     """
-    return has_hooks(layer) and _has_forward_of(layer, kind)
+    return may_have_hooks(layer) and _has_forward_of(layer, kind)
 
 
 def expect_readable(layer: nn.Module, *kinds: type[nn.Module]) -> None:
     """Raise unless a copy of the weights of `layer`, in one of `kinds`, computes what it does."""
-    if layer._forward_hooks or layer._forward_pre_hooks or not any(_has_forward_of(layer, kind) for kind in kinds):
+    if not any(_has_forward_of(layer, kind) for kind in kinds) or has_forward_hooks(layer):
         raise ValueError(
             f"the weights of this {type(layer).__name__} do not say all that it computes, so they cannot be copied; "
             "merge its adapters, and remove its pruning and hooks first"

@@ -1,85 +1,131 @@
-"""`STATMDynamics.rollout` as bare C++ calls on buffers that are allocated once. Activations have a row for each slot.
-
-At a batch of one, the layers' own Python would take three times as long as their arithmetic.
-"""
+"""The rollout as a list of C++ calls on buffers that are allocated once. Activations have a row for each slot."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from statm_kernels import _cpu
-from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.time_space.cpp_backend import Kernels
+from statm_kernels.ops.dynamics_rollout.arguments import Inputs, LayerOptions, LayerWeights, Options
+from statm_kernels.ops.dynamics_rollout.op import rollout  # noqa: F401
+from statm_kernels.ops.linear.cpp_backend import prepared_linear
+from statm_kernels.ops.time_space import arguments as attention
+from statm_kernels.ops.time_space import cpp_backend as attention_backend
+from statm_kernels.runtime.layout_cache import Tensors
 
 Call = Callable[[], None]
 
 
-def _linear(
-    x: Tensor, layer: Any, out: Tensor, rows: slice = slice(None), adds: bool = False, relu: bool = False
-) -> Call:
-    tensors = x, layer.weight[rows], layer.bias[rows], out
-    return partial(_cpu.matmul, tensors, False, True, adds, relu, torch.get_num_threads())
+class _Activations(NamedTuple):
+    """Buffers that all layers share."""
+
+    x: Tensor  # the residual stream
+    frame: Tensor  # the newest frame, embedded
+    normed: Tensor
+    zeros: Tensor
+    time: Tensor
+    space: Tensor
+    packed: Tensor  # q, k, v and q_time
+    hidden: Tensor
+    count: Tensor  # [B], the frames written
 
 
 class _Layer:
-    def __init__(self, layer: Any, buffers: dict[str, Tensor], count: Tensor, slots: int, codes: Tensor | None) -> None:
-        attention, dim = layer.attention, layer.attention.dim
-        x, frame, normed, zeros, packed, hidden, time, space = buffers.values()
-        split, by_head = 4 * dim, (len(count), slots, -1, attention.heads, attention.head_dim)
-        # Position by position, so that a product writes a frame's keys and values straight into the ring.
-        ring = x.new_empty(attention.capacity, len(x), 2 * dim)
+    """A layer's calls: `remember[position]` writes the frame into its ring, and `predict` updates `x`."""
 
-        def norm(source: Tensor, by: Any) -> Call:
-            tensors = source, zeros, zeros[0], by.weight, by.bias, *[None] * 4, normed
-            return partial(_cpu.norm_forward, tensors, by.eps, torch.get_num_threads())
+    def __init__(self, weights: LayerWeights, options: LayerOptions, capacity: int, buffers: _Activations) -> None:
+        rows, dim = buffers.x.shape
+        batch = len(buffers.count)
+        by_head = (batch, rows // batch, -1, options.heads, dim // options.heads)
+        step_weight, memory_weight = weights.in_weight.split(4 * dim)
+        step_bias, memory_bias = weights.in_bias.split(4 * dim)
 
+        # Position by position, so that a matmul writes a frame's keys and values straight into the ring.
+        ring = buffers.x.new_empty(capacity, rows, 2 * dim)
+        norm_frame = _prepared_norm(buffers.frame, weights.norm_weight, weights.norm_bias, options.norm_eps, buffers)
         self.remember = [
-            [norm(frame, layer.norm), _linear(normed, attention.in_proj, place, slice(split, None))] for place in ring
+            [norm_frame, prepared_linear(buffers.normed, memory_weight, memory_bias, entry)] for entry in ring
         ]
-        q, k, v, q_time = packed.view(by_head).unbind(2)
-        keys, values = ring.view(len(ring), *by_head).transpose(0, 1).unbind(3)
-        tables = (None, None) if codes is None else attention.age_tables(codes)
-        inputs = Inputs._make((q_time, keys, values, q, k, v, *tables, count, None, None))
-        outputs = [each.view(q.shape) for each in (time, space)]
+
+        q, k, v, q_time = buffers.packed.view(by_head).unbind(2)
+        keys, values = ring.view(capacity, *by_head).transpose(0, 1).unbind(3)
+        inputs = attention.Inputs(q_time, keys, values, q, k, v, weights.age_keys, weights.age_values, buffers.count)
+        outputs = [buffers.time.view(q.shape), buffers.space.view(q.shape)]
+        kernels = attention_backend.Kernels(inputs, attention.Options(separate=True), training=False)
+        x = buffers.x
         self.predict: list[Call] = [
-            norm(x, layer.norm),
-            _linear(normed, attention.in_proj, packed, slice(split)),
-            partial(Kernels(inputs, Options(separate=True), False).forward, inputs, outputs, []),
-            _linear(time, attention.time_out, x, adds=True),
-            _linear(space, attention.space_out, x, adds=True),
-            norm(x, layer.mlp_norm),
-            _linear(normed, layer.up, hidden, relu=True),
-            _linear(hidden, layer.down, x, adds=True),
+            _prepared_norm(x, weights.norm_weight, weights.norm_bias, options.norm_eps, buffers),
+            prepared_linear(buffers.normed, step_weight, step_bias, buffers.packed),
+            partial(kernels.forward, inputs, outputs, []),
+            prepared_linear(buffers.time, weights.time_weight, weights.time_bias, x, accumulate=True),
+            prepared_linear(buffers.space, weights.space_weight, weights.space_bias, x, accumulate=True),
+            _prepared_norm(x, weights.mlp_norm_weight, weights.mlp_norm_bias, options.mlp_norm_eps, buffers),
+            prepared_linear(buffers.normed, weights.up_weight, weights.up_bias, buffers.hidden, relu=True),
+            prepared_linear(buffers.hidden, weights.down_weight, weights.down_bias, x, accumulate=True),
         ]
 
 
-@torch.no_grad()
-def rollout(model: Any, clip: Tensor, steps: int, codes: Tensor | None) -> Tensor:
-    batch, frames, slots, slot_dim = clip.shape
-    dim, rows = model.dim, batch * slots
-    widths = {"x": dim, "frame": dim, "normed": dim, "zeros": dim, "packed": 4 * dim}
-    widths |= {"hidden": model.layers[0].up.out_features, "time": dim, "space": dim}
-    buffers, count = (
-        {name: clip.new_zeros(rows, width) for name, width in widths.items()},
-        torch.zeros(batch, dtype=torch.int64),
-    )
-    layers = [_Layer(layer, buffers, count, slots, codes) for layer in model.layers]
-    history = clip.new_empty(frames + steps, rows, slot_dim)
-    history[:frames] = clip.transpose(0, 1).flatten(1, 2)
-    for time, (given, following) in enumerate(pairwise(history)):
-        _linear(given, model.embed, buffers["frame"])()
-        count += 1
-        for layer in layers:
-            for call in layer.remember[time % model.capacity]:
-                call()
-        if time >= frames - 1:
-            buffers["x"].copy_(buffers["frame"])
+def _prepared_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, buffers: _Activations) -> Call:
+    """A layer norm into `buffers.normed`, by the block's kernel, which first adds a residual branch: here zeros."""
+    branch = (buffers.zeros, buffers.zeros[0], weight, bias)
+    no_second_branch = (None, None, None, None)
+    tensors = (x, *branch, *no_second_branch, buffers.normed)
+    return partial(_cpu.norm_forward, tensors, eps, torch.get_num_threads())
+
+
+class Kernels:
+    """The kernels of `RolloutOp`; see `runtime.op.Kernels`. There is no backward pass."""
+
+    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+        self._options = options
+
+    @torch.no_grad()
+    def forward(self, tensors: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        inputs = Inputs(*tensors)
+        ends = inputs.ends
+        steps, capacity, layer_options = self._options
+        batch, frames, slots, slot_dim = ends.clip.shape
+        buffers = _allocate(inputs)
+        layers = [
+            _Layer(weights, options, capacity, buffers)
+            for weights, options in zip(inputs.layers, layer_options, strict=True)
+        ]
+
+        history = ends.clip.new_empty(frames + steps, batch * slots, slot_dim)
+        history[:frames] = ends.clip.transpose(0, 1).flatten(1, 2)
+        for time, (current, following) in enumerate(pairwise(history)):
+            prepared_linear(current, ends.embed_weight, ends.embed_bias, buffers.frame)()
+            buffers.count.add_(1)
             for layer in layers:
-                for call in layer.predict:
+                for call in layer.remember[time % capacity]:
                     call()
-            _linear(buffers["x"], model.out, following)()
-    return history[frames:].unflatten(1, (batch, slots)).transpose(0, 1).contiguous()
+            if time >= frames - 1:
+                buffers.x.copy_(buffers.frame)
+                for layer in layers:
+                    for call in layer.predict:
+                        call()
+                prepared_linear(buffers.x, ends.out_weight, ends.out_bias, following)()
+
+        (predicted,) = outputs
+        predicted.copy_(history[frames:].unflatten(1, (batch, slots)).transpose(0, 1))
+
+
+def _allocate(inputs: Inputs) -> _Activations:
+    clip = inputs.ends.clip
+    batch, _, slots, _ = clip.shape
+    mlp_dim, dim = inputs.layers[0].up_weight.shape
+    zeros = partial(clip.new_zeros, batch * slots)
+    return _Activations(
+        x=zeros(dim),
+        frame=zeros(dim),
+        normed=zeros(dim),
+        zeros=zeros(dim),
+        time=zeros(dim),
+        space=zeros(dim),
+        packed=zeros(4 * dim),
+        hidden=zeros(mlp_dim),
+        count=clip.new_zeros(batch, dtype=torch.int64),
+    )

@@ -1,68 +1,92 @@
-"""A group norm with the sum and the ReLU that follow it. For channels-last float32 on a CPU it is one C++ kernel."""
+"""`group_norm`: a group norm with the sum and the ReLU that follow it in a ResNet.
 
-from typing import Any
+For float32 on a CPU it is one C++ kernel, which is as fast as torch's channels-last one and as accurate as its
+contiguous one.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from statm_kernels.runtime.cpp_eager import runs_on_cpp
-from statm_kernels.runtime.fused_op import bare_apply, beyond_kernels
+from statm_kernels.ops.group_norm.reference import group_norm_reference, in_safe_layout
+from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.cpu_shortcut import CpuShortcut
 from statm_kernels.runtime.unmodified import is_unmodified_with_bias
 
 
+class Inputs(NamedTuple):
+    """The tensors of `group_norm_reference`."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    residual: Tensor | None
+
+
+class Options(NamedTuple):
+    """The other arguments of `group_norm_reference`."""
+
+    groups: int
+    eps: float
+    relu: bool
+
+
+class GroupNormOp(CpuShortcut[Inputs, Options]):
+    """The op behind `group_norm`."""
+
+    name = "cpu_group_norm"
+    inputs_type = Inputs
+    options_type = Options
+
+    def reference(self, inputs: Inputs, options: Options) -> list[Tensor]:
+        return [group_norm_reference(*inputs, *options)]
+
+    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+        x, weight, _, residual = inputs
+        if x.ndim != 4 or x.shape[1] != len(weight):
+            return "x is no batch of images with the norm's channels"
+        if residual is not None and residual.shape != x.shape:
+            return "the residual is broadcast"
+        return None
+
+    def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
+        return [Buffer(inputs.x.shape, torch.float32, torch.channels_last)]
+
+    def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
+        """Each group's mean, and one over its standard deviation."""
+        return [Buffer((len(inputs.x), options.groups, 2), torch.float32)]
+
+    def grad_inputs(self, inputs: Inputs) -> list[Buffer | None]:
+        """The kernel always writes those of `x`, `weight` and `bias`."""
+        image = Buffer(inputs.x.shape, torch.float32, torch.channels_last)
+        channels = Buffer(inputs.weight.shape, torch.float32)
+        return [image, channels, channels, None if inputs.residual is None else image]
+
+    def saves_outputs(self, options: Options) -> bool:
+        return options.relu
+
+    def in_kernel_layout(self, inputs: Inputs) -> Inputs:
+        x, weight, bias, residual = inputs
+        return Inputs(
+            x=x.contiguous(memory_format=torch.channels_last),
+            weight=weight.contiguous(),
+            bias=bias.contiguous(),
+            residual=None if residual is None else residual.contiguous(memory_format=torch.channels_last),
+        )
+
+
+OP = GroupNormOp()
+
+
 def group_norm(norm: nn.GroupNorm, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`norm(x) + residual`, for images [B, C, H, W]."""
-    fusable = is_unmodified_with_bias(norm, nn.GroupNorm)
-    if fusable and runs_on_cpp(x, residual, norm.weight, norm.bias):
-        return _apply(x, norm.weight, norm.bias, residual, norm.num_groups, norm.eps, relu)
-    # On a CPU, torch crashes in the backward pass of a channels-last input that needs no gradient.
-    crashes = x.is_cpu and torch.is_grad_enabled() and not x.requires_grad
-    out = norm(x.contiguous() if crashes else x)
-    out = out if residual is None else out + residual
-    if not relu:
+    """`norm(x) + residual` for images [B, C, H, W], and then a ReLU if asked for."""
+    if is_unmodified_with_bias(norm, nn.GroupNorm):
+        if not x.is_cpu or torch.compiler.is_compiling():
+            return group_norm_reference(x, norm.weight, norm.bias, residual, norm.num_groups, norm.eps, relu)
+        (out,) = OP((x, norm.weight, norm.bias, residual), (norm.num_groups, norm.eps, relu))
         return out
-    return out.relu_() if fusable else out.relu()  # a hook may hold on to the norm's output
-
-
-def _rows(x: Any) -> Any:
-    """[B, H * W, C], which for a channels-last image is a view."""
-    return None if x is None else x.permute(0, 2, 3, 1).contiguous().flatten(1, 2)
-
-
-class _GroupNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, residual: Tensor | None, groups: int, eps: float, relu: bool
-    ) -> Tensor:
-        from statm_kernels import _cpu
-
-        out, statistics = torch.empty_like(x, memory_format=torch.channels_last), x.new_empty(len(x), groups, 2)
-        tensors = _rows(x), gain.contiguous(), statistics, _rows(out), shift.contiguous(), _rows(residual)
-        _cpu.group_norm_forward(tensors, eps, relu, torch.get_num_threads())
-        ctx.eps = eps
-        ctx.save_for_backward(x, gain, statistics, out if relu else None)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple:
-        from statm_kernels import _cpu
-
-        x, gain, statistics, rectified = ctx.saved_tensors
-        if rectified is not None:
-            d_out = torch.ops.aten.threshold_backward(d_out, rectified, 0)
-        if beyond_kernels([d_out]):
-            shift, groups = torch.zeros_like(gain), statistics.shape[1]
-            _, pull, *_ = torch.func.vjp(
-                lambda x, w, b: functional.group_norm(x.contiguous(), groups, w, b, ctx.eps), x, gain, shift
-            )
-            d_x, d_gain, d_shift = pull(d_out.contiguous())
-        else:
-            d_x, partial = torch.empty_like(x, memory_format=torch.channels_last), x.new_empty(len(x), 2, len(gain))
-            tensors = _rows(x), gain.contiguous(), statistics, _rows(d_out), _rows(d_x), partial
-            _cpu.group_norm_backward(tensors, ctx.eps, False, torch.get_num_threads())
-            d_gain, d_shift = partial.sum(0)
-        return d_x, d_gain, d_shift, d_out if ctx.needs_input_grad[3] else None, None, None, None
-
-
-_apply = bare_apply(_GroupNorm)
+    out = norm(in_safe_layout(x))
+    if residual is not None:
+        out = out + residual
+    return out.relu() if relu else out  # not in place: a hook may hold on to the norm's output

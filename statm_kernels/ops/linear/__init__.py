@@ -1,1 +1,5 @@
-"""A linear layer, with a ReLU."""
+"""A linear layer, with an optional ReLU."""
+
+from statm_kernels.ops.linear.op import linear
+
+__all__ = ["linear"]

@@ -9,6 +9,8 @@ from statm_kernels.runtime.checks import expect_probability, expect_shape
 
 
 class Inputs(NamedTuple):
+    """The tensors of `ragged_attention`, and the seed of its dropout."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -18,15 +20,20 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
+    """The other arguments of `ragged_attention`."""
+
     scale: float | None = None
     dropout_p: float = 0.0
 
-    def scale_for(self, width: int) -> float:
-        return width**-0.5 if self.scale is None else float(self.scale)
+    def scale_for(self, head_dim: int) -> float:
+        """What multiplies the logits."""
+        return head_dim**-0.5 if self.scale is None else float(self.scale)
 
 
 def check(inputs: Inputs, options: Options) -> None:
-    for name, x in zip(inputs._fields[:5], inputs, strict=False):
+    """Raise if the arguments are wrong. The offsets' values are not read."""
+    for name in ("q", "k", "v", "q_offsets", "k_offsets"):
+        x = getattr(inputs, name)
         if x is None:
             raise TypeError(f"{name} must be a tensor, got None")
         if name.endswith("offsets") and x.dtype not in (torch.int32, torch.int64):

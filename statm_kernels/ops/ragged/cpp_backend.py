@@ -12,13 +12,17 @@ from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
-        self._numbers = options.scale_for(inputs.q.shape[2]), *threshold_and_gain(options.dropout_p)
+    """The kernels of `RaggedOp`; see `runtime.op.Kernels`."""
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        _cpu.ragged_forward((*inputs, outputs[0]), *self._numbers, torch.get_num_threads())
+    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+        scale = options.scale_for(inputs.q.shape[-1])
+        self._options = (scale, *threshold_and_gain(options.dropout_p))
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        _cpu.ragged_forward((*inputs, *outputs), *self._options, torch.get_num_threads())
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
-        _cpu.ragged_backward((*inputs, output_grads[0], *input_grads[:3]), *self._numbers, torch.get_num_threads())
+        grad_q, grad_k, grad_v, *_ = grad_inputs
+        _cpu.ragged_backward((*inputs, *grad_outputs, grad_q, grad_k, grad_v), *self._options, torch.get_num_threads())

@@ -10,19 +10,19 @@ from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
 
 
-class RaggedOp(FusedOp):
+class RaggedOp(FusedOp[Inputs, Options]):
+    """The op behind `ragged_attention`."""
+
     name = "ragged_attention"
-    inputs_type, options_type = Inputs, Options
+    inputs_type = Inputs
+    options_type = Options
     check = staticmethod(check)
     reference = staticmethod(ragged_reference)
-
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
-        return None
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
         return [Buffer(inputs.q.shape, inputs.q.dtype)]
 
-    def kept(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
+    def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
         """Each query's log-sum-exp."""
         return [Buffer(inputs.q.shape[:2], torch.float32)] if backend_name == "triton" else []
 
@@ -55,4 +55,5 @@ def ragged_attention(
         [query rows, H, E]. A group with no keys gives zeros.
     """
     seed = draw_seed(q.device) if dropout_p > 0 and isinstance(q, Tensor) else None
-    return OP((q, k, v, q_offsets, k_offsets, seed), (scale, dropout_p))[0]
+    (out,) = OP((q, k, v, q_offsets, k_offsets, seed), (scale, dropout_p))
+    return out

@@ -10,25 +10,32 @@ from statm_kernels.runtime.dropout import dropout
 def ragged_reference(inputs: Inputs, options: Options) -> list[Tensor]:
     """Groups are batched with those whose sizes round up to the same powers of two. So it reads the offsets."""
     q, k, v, _, _, seed = inputs
-    (q_starts, q_sizes), (k_starts, k_sizes) = _groups("q", inputs.q_offsets, q), _groups("k", inputs.k_offsets, k)
+    q_starts, q_sizes = _groups("q", inputs.q_offsets, q)
+    k_starts, k_sizes = _groups("k", inputs.k_offsets, k)
     sizes = torch.stack([q_sizes, k_sizes], dim=1)
-    padded = torch.where((sizes > 0).all(dim=1, keepdim=True), 2 ** (sizes - 1).double().frexp().exponent, 0)
+    next_powers_of_two = 2 ** (sizes - 1).double().frexp().exponent
+    has_both = (sizes > 0).all(dim=1)
+    padded_sizes = torch.where(has_both[:, None], next_powers_of_two, 0)
+    heads = torch.arange(q.shape[1], device=q.device)
     # Without any group the result is zeros, and still has gradients.
-    out, heads = torch.zeros_like(q) + sum(x[:0].sum() for x in (q, k, v)), torch.arange(q.shape[1], device=q.device)
-    for shape in padded[padded[:, 0] > 0].unique(dim=0):
-        chosen = (padded == shape).all(dim=1)
-        rows, real_rows = _rows(q_starts[chosen], q_sizes[chosen], int(shape[0]))
-        columns, real_columns = _rows(k_starts[chosen], k_sizes[chosen], int(shape[1]))
+    out = torch.zeros_like(q) + sum(x[:0].sum() for x in (q, k, v))
+    for shape in padded_sizes[has_both].unique(dim=0):
+        query_count, key_count = shape.tolist()
+        chosen = (padded_sizes == shape).all(dim=1)
+        rows, real_rows = _rows(q_starts[chosen], q_sizes[chosen], query_count)
+        columns, real_columns = _rows(k_starts[chosen], k_sizes[chosen], key_count)
         logits = torch.einsum("gqhe,gkhe->gqhk", q[rows], k[columns]) * options.scale_for(q.shape[2])
         weights = logits.masked_fill(~real_columns[:, None, None], -torch.inf).softmax(dim=3)
         if options.dropout_p and seed is not None:
-            numbers = rows[:, :, None, None] * len(heads) + heads[:, None]
-            weights = dropout(weights, options.dropout_p, seed, 2 * columns[:, None, None], numbers)
-        out = out.index_put([rows[real_rows]], torch.einsum("gqhk,gkhe->gqhe", weights, v[columns])[real_rows])
+            row_numbers = rows[:, :, None, None] * len(heads) + heads[:, None]
+            weights = dropout(weights, options.dropout_p, seed, 2 * columns[:, None, None], row_numbers)
+        attended = torch.einsum("gqhk,gkhe->gqhe", weights, v[columns])
+        out = out.index_put([rows[real_rows]], attended[real_rows])
     return [out]
 
 
 def _groups(name: str, offsets: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's first row, and its number of rows."""
     sizes = offsets.diff().long()
     if offsets[0] != 0 or offsets[-1] != len(x) or (sizes < 0).any():
         raise ValueError(f"{name}_offsets must rise from 0 to the number of rows")

@@ -11,15 +11,20 @@ from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
-        self._spans, self._partial_sums = inputs.spans, inputs.partial_sums.allocator(inputs.x.device)
+    """The kernels of `ReadoutOp`; see `runtime.op.Kernels`."""
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        _cpu.readout_forward((*inputs, outputs[0]), self._spans, torch.get_num_threads())
+    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+        self._spans = inputs.spans
+        self._new_partial_sums = inputs.partial_sums.allocator(inputs.x.device)
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        _cpu.readout_forward((*inputs, *outputs), self._spans, torch.get_num_threads())
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
-        sums = self._partial_sums()
-        _cpu.readout_backward((*inputs, output_grads[0], input_grads[0], sums), self._spans, torch.get_num_threads())
-        finish_grads(sums, output_grads[0], input_grads)
+        (grad_output,) = grad_outputs
+        grad_x, *_ = grad_inputs
+        partial_sums = self._new_partial_sums()
+        _cpu.readout_backward((*inputs, grad_output, grad_x, partial_sums), self._spans, torch.get_num_threads())
+        finish_grads(partial_sums, grad_output, grad_inputs)

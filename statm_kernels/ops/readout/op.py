@@ -1,21 +1,27 @@
-"""`rectified_readout`: the function, its reference and its registered op."""
+"""`rectified_readout`: the function and its registered op."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from statm_kernels.ops.readout.reference import readout_reference
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.checks import expect_shape
 from statm_kernels.runtime.fused_op import FusedOp
 from statm_kernels.runtime.layout_cache import Tensors
 
-MAX_WIDTH, MAX_OUTPUTS = 128, 16
+MAX_WIDTH = 128  # channels
+MAX_OUTPUTS = 16
 # Positions whose weight gradients are summed together, before those sums are.
 SPAN = 1024
 
 
 class Inputs(NamedTuple):
+    """The tensors of `rectified_readout`."""
+
     x: Tensor
     shift: Tensor
     weight: Tensor
@@ -23,7 +29,8 @@ class Inputs(NamedTuple):
 
     @property
     def spans(self) -> int:
-        return max(-(-self.x.shape[1] // SPAN), 1)
+        """How many spans cover an image's positions."""
+        return max(math.ceil(self.x.shape[1] / SPAN), 1)
 
     @property
     def partial_sums(self) -> Buffer:
@@ -32,12 +39,15 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
-    pass
+    """`rectified_readout` has none."""
 
 
-class ReadoutOp(FusedOp):
+class ReadoutOp(FusedOp[Inputs, Options]):
+    """The op behind `rectified_readout`."""
+
     name = "rectified_readout"
-    inputs_type, options_type = Inputs, Options
+    inputs_type = Inputs
+    options_type = Options
 
     def check(self, inputs: Inputs, options: Options) -> None:
         expect_shape("x", inputs.x, "BPC", [None] * 3)
@@ -46,26 +56,37 @@ class ReadoutOp(FusedOp):
         expect_shape("bias", inputs.bias, "O", inputs.weight.shape[:1])
 
     def reference(self, inputs: Inputs, options: Options) -> list[Tensor]:
-        return [inputs.weight @ (inputs.x + inputs.shift).relu().mT + inputs.bias[:, None]]
+        return [readout_reference(*inputs)]
 
     def obstacle(self, inputs: Inputs, options: Options) -> str | None:
-        outputs, width = inputs.weight.shape
-        if 0 < width <= MAX_WIDTH and 0 < outputs <= MAX_OUTPUTS:
+        outputs, channels = inputs.weight.shape
+        if 0 < channels <= MAX_WIDTH and 0 < outputs <= MAX_OUTPUTS:
             return None
         return f"the decoder's readout kernels take up to {MAX_WIDTH} channels and {MAX_OUTPUTS} outputs"
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
-        return [Buffer((inputs.x.shape[0], inputs.weight.shape[0], inputs.x.shape[1]), inputs.x.dtype)]
+        batch, positions, _ = inputs.x.shape
+        return [Buffer((batch, inputs.weight.shape[0], positions), inputs.x.dtype)]
 
 
 OP = ReadoutOp()
 
 
 def rectified_readout(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """relu(x + shift) through a linear layer, from [B, P, C] to [B, outputs, P]. The activations are never stored."""
-    return OP((x, shift, weight, bias), ())[0]
+    """`relu(x + shift)` through a linear layer, as [B, outputs, P]. The activations are never stored.
+
+    Args:
+        x: [B, P, C], the output of a convolution without its bias.
+        shift: [C], that convolution's bias.
+        weight, bias: [outputs, C] and [outputs].
+    """
+    (out,) = OP((x, shift, weight, bias), ())
+    return out
 
 
-def finish_grads(partial_sums: Tensor, d_out: Tensor, input_grads: Tensors) -> None:
-    d, sums = Inputs._make(input_grads), partial_sums.sum(0)
-    torch._foreach_copy_([d.weight, d.shift, d.bias], [sums[:-1], sums[-1], d_out.sum((0, 2), dtype=torch.float32)])
+def finish_grads(partial_sums: Tensor, grad_output: Tensor, grad_inputs: Tensors) -> None:
+    """Write all gradients but that of `x`, from the `Inputs.partial_sums` that a backward kernel has filled."""
+    grads = Inputs._make(grad_inputs)
+    sums = partial_sums.sum(0)
+    grad_bias = grad_output.sum((0, 2), dtype=torch.float32)
+    compat.foreach_copy_([grads.weight, grads.shift, grads.bias], [sums[:-1], sums[-1], grad_bias])

@@ -7,22 +7,29 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.slot.arguments import Inputs, Options
-from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.ops.slot.op import OP
 from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
-        self._numbers, self._masks = options.numbers(inputs.q.shape[-1]), options.return_masks
-        batch, slots, width = inputs.q.shape
-        self._unkept = Buffer((batch, slots, width + 1), torch.float32).allocator(inputs.q.device)
+    """The kernels of `SlotOp`; see `runtime.op.Kernels`."""
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        tensors = (*inputs, outputs[0], outputs[1] if self._masks else None, kept[0] if kept else self._unkept())
-        _cpu.slot_forward(tensors, *self._numbers, torch.get_num_threads())
+    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+        self._numbers = options.numbers(inputs.q.shape[-1])
+        self._returns_masks = options.return_masks
+        # The forward kernel needs this buffer even when nothing is saved.
+        (means_and_totals,) = OP.saved(inputs, options, "cpp")
+        self._new_means_and_totals = means_and_totals.allocator(inputs.q.device)
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        updates, masks = outputs if self._returns_masks else (*outputs, None)
+        (means_and_totals,) = saved or [self._new_means_and_totals()]
+        _cpu.slot_forward((*inputs, updates, masks, means_and_totals), *self._numbers, torch.get_num_threads())
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
-        tensors = (*inputs, output_grads[0], output_grads[1] if self._masks else None, kept[0], *input_grads[:5])
+        grad_updates, grad_masks = grad_outputs if self._returns_masks else (*grad_outputs, None)
+        *grads, _no_grad_slot_mask = grad_inputs
+        tensors = (*inputs, grad_updates, grad_masks, *saved, *grads)
         _cpu.slot_backward(tensors, *self._numbers, torch.get_num_threads())

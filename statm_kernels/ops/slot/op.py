@@ -10,20 +10,24 @@ from statm_kernels.ops.slot.reference import slot_reference
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.fused_op import FusedOp
 
-MAX_SLOTS, MAX_WIDTH = 64, 512
+MAX_SLOTS = 64
+MAX_WIDTH = 512  # of queries and keys
 
 
-class SlotOp(FusedOp):
+class SlotOp(FusedOp[Inputs, Options]):
+    """The op behind `slot_attention`."""
+
     name = "slot_attention"
-    inputs_type, options_type = Inputs, Options
+    inputs_type = Inputs
+    options_type = Options
     check = staticmethod(check)
     reference = staticmethod(slot_reference)
 
     def obstacle(self, inputs: Inputs, options: Options) -> str | None:
-        _, slots, width = inputs.q.shape
+        _, slots, dim = inputs.q.shape
         if slots > MAX_SLOTS:
             return f"slot_attention's kernels take at most {MAX_SLOTS} slots"
-        if width > MAX_WIDTH:
+        if dim > MAX_WIDTH:
             return f"slot_attention's kernels take widths up to {MAX_WIDTH}"
         return None
 
@@ -31,10 +35,10 @@ class SlotOp(FusedOp):
         masks = [Buffer((*inputs.q.shape[:2], inputs.k.shape[1]), inputs.q.dtype)] if options.return_masks else []
         return [Buffer(inputs.q.shape, inputs.q.dtype), *masks]
 
-    def kept(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
-        """Each slot's mean, before the norm's gain and shift, and then the total of its weights."""
-        batch, slots, width = inputs.q.shape
-        return [Buffer((batch, slots, width + 1), torch.float32)]
+    def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
+        """Each slot's mean, before the norm's weight and bias, and then the total of its weights."""
+        batch, slots, dim = inputs.q.shape
+        return [Buffer((batch, slots, dim + 1), torch.float32)]
 
 
 OP = SlotOp()
@@ -70,4 +74,4 @@ def slot_attention(
         The updates, [B, N, E], or `(updates, masks)`.
     """
     outputs = OP((q, k, v, norm_weight, norm_bias, slot_mask), (scale, epsilon, epsilon_on, norm_eps, return_masks))
-    return (outputs[0], outputs[1]) if return_masks else outputs[0]
+    return tuple(outputs) if return_masks else outputs[0]

@@ -8,6 +8,7 @@ from statm_kernels.ops.slot.arguments import Inputs, Options
 
 
 def slot_reference(inputs: Inputs, options: Options) -> list[Tensor]:
+    """The updates, and the masks if they are asked for."""
     q, k, v, norm_weight, norm_bias, slot_mask = inputs
     scale, weight_epsilon, total_epsilon, norm_eps = options.numbers(q.shape[-1])
     if norm_weight is not None:
@@ -18,7 +19,9 @@ def slot_reference(inputs: Inputs, options: Options) -> list[Tensor]:
     else:
         shown = slot_mask[:, :, None]
         logits = torch.where(shown, q, 0) * scale @ k.mT
-        masks = logits.masked_fill(~shown & shown.any(1, keepdim=True), -torch.inf).softmax(1) * shown
+        # With no slot shown, the softmax stays finite.
+        hidden = ~shown & shown.any(1, keepdim=True)
+        masks = logits.masked_fill(hidden, -torch.inf).softmax(1) * shown
         weights = (masks + weight_epsilon) * shown
     total = weights.sum(2, keepdim=True) + total_epsilon
     updates = weights @ (k if v is None else v) / torch.where(total == 0, 1, total)

@@ -1,7 +1,7 @@
 """The round as C++ calls, with no autograd between them. Activations have a row for each slot."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,63 +9,100 @@ from torch import Tensor
 from statm_kernels import _cpu
 from statm_kernels.ops.linear.cpp_backend import input_grad, linear, weight_grad
 from statm_kernels.ops.slot import cpp_backend as attention
-from statm_kernels.ops.slot_round.op import OP, Inputs, Options
+from statm_kernels.ops.slot_round.arguments import Inputs, Options
+from statm_kernels.ops.slot_round.op import OP
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.layout_cache import Tensors
 
 
-class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
-        self._attention = attention.Kernels(inputs.attention(), options.attention, training)
-        self._eps, self._dim = options.slot_eps, inputs.slots.shape[-1]
-        self._by_sample = (*inputs.slots.shape[:2], inputs.key.shape[1])
-        self._unkept = [buffer.allocator(inputs.slots.device) for buffer in OP.kept(inputs, options, "cpp")]
+class _Saved(NamedTuple):
+    queries: Tensor
+    folded_queries: Tensor  # times the key projection
+    means: Tensor  # of the features
+    updates: Tensor  # the means, through the value projection
+    input_gates: Tensor  # the GRU's projection of the updates
+    state_gates: Tensor  # and of the slots
+    attention: Tensor
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        x, shape = Inputs._make(inputs), self._by_sample
-        queries, folded, means, updates, given, held, totals = kept or [allocate() for allocate in self._unkept]
-        state = x.slots.reshape(-1, self._dim)
-        linear(self._norm(state, x)[0], x.query, out=queries)
-        input_grad(queries, x.key, out=folded)
-        self._attention.forward(x.attention(folded.view(shape)), [means.view(shape), *outputs[1:]], [totals])
-        linear(linear(means, x.value, out=updates), x.from_input, x.input_bias, out=given)
-        linear(state, x.from_state, out=held)
-        _cpu.gru_forward((state, given, held, x.candidate_bias, outputs[0].view_as(state)), torch.get_num_threads())
+
+class Kernels:
+    """The kernels of `RoundOp`; see `runtime.op.Kernels`."""
+
+    def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
+        batch, slots, dim = inputs.slots.shape
+        self._dim = dim
+        self._eps = options.slot_eps
+        self._by_sample = (batch, slots, inputs.key.shape[1])
+        self._attention = attention.Kernels(inputs.attention(), options.attention, training)
+        # The forward pass needs these buffers even when nothing is saved.
+        self._allocators = [buffer.allocator(inputs.slots.device) for buffer in OP.saved(inputs, options, "cpp")]
+
+    def forward(self, tensors: Tensors, outputs: list[Tensor], buffers: list[Tensor]) -> None:
+        inputs = Inputs._make(tensors)
+        saved = _Saved._make(buffers or [allocate() for allocate in self._allocators])
+        new_slots, *masks = outputs
+        state = inputs.slots.reshape(-1, self._dim)
+
+        normed, _, _ = self._norm(state, inputs)
+        linear(normed, inputs.query, out=saved.queries)
+        input_grad(saved.queries, inputs.key, out=saved.folded_queries)  # queries @ key
+        attention_inputs = inputs.attention(saved.folded_queries.view(self._by_sample))
+        self._attention.forward(attention_inputs, [saved.means.view(self._by_sample), *masks], [saved.attention])
+        linear(saved.means, inputs.value, out=saved.updates)
+
+        linear(saved.updates, inputs.from_input, inputs.input_bias, out=saved.input_gates)
+        linear(state, inputs.from_state, out=saved.state_gates)
+        gru_inputs = (state, saved.input_gates, saved.state_gates, inputs.candidate_bias)
+        _cpu.gru_forward((*gru_inputs, new_slots.view_as(state)), torch.get_num_threads())
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, tensors: Tensors, buffers: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
-        x, d, shape = Inputs._make(inputs), Inputs._make(input_grads), self._by_sample
-        queries, folded, means, updates, given, held, totals = kept
-        state = x.slots.reshape(-1, self._dim)
-        d_given, d_held, d_state = torch.empty_like(given), torch.empty_like(held), d.slots.view_as(state)
-        gates = (state, given, held, x.candidate_bias, output_grads[0].view_as(state))
-        _cpu.gru_backward((*gates, d_state, d_given, d_held), torch.get_num_threads())
-        torch.sum(d_given, 0, out=d.input_bias)
-        torch.sum(d_held[:, 2 * self._dim :], 0, out=d.candidate_bias)
-        weight_grad(d_held, state, out=d.from_state)
-        input_grad(d_held, x.from_state, d_state)
-        d_updates = _through(d_given, updates, x.from_input, d.from_input)
-        d_means, d_folded = _through(d_updates, means, x.value, d.value), torch.empty_like(folded)
+        inputs = Inputs._make(tensors)
+        saved = _Saved._make(buffers)
+        grads = Inputs._make(grad_inputs)
+        grad_new_slots, *grad_masks = grad_outputs
+        state = inputs.slots.reshape(-1, self._dim)
+        grad_state = grads.slots.view_as(state)
+
+        # The GRU
+        grad_input_gates = torch.empty_like(saved.input_gates)
+        grad_state_gates = torch.empty_like(saved.state_gates)
+        gru_inputs = (state, saved.input_gates, saved.state_gates, inputs.candidate_bias)
+        gru_grads = (grad_new_slots.view_as(state), grad_state, grad_input_gates, grad_state_gates)
+        _cpu.gru_backward((*gru_inputs, *gru_grads), torch.get_num_threads())
+        torch.sum(grad_input_gates, 0, out=grads.input_bias)
+        torch.sum(grad_state_gates[:, 2 * self._dim :], 0, out=grads.candidate_bias)
+        weight_grad(grad_state_gates, state, out=grads.from_state)
+        input_grad(grad_state_gates, inputs.from_state, onto=grad_state)
+        grad_updates = _linear_backward(grad_input_gates, saved.updates, inputs.from_input, grads.from_input)
+
+        # Attention, between the value and the key projection
+        grad_means = _linear_backward(grad_updates, saved.means, inputs.value, grads.value)
+        grad_folded = torch.empty_like(saved.folded_queries)
         self._attention.backward(
-            x.attention(folded.view(shape)),
-            [totals],
-            [d_means.view(shape), *output_grads[1:]],
-            d.attention(d_folded.view(shape)),
+            inputs.attention(saved.folded_queries.view(self._by_sample)),
+            [saved.attention],
+            [grad_means.view(self._by_sample), *grad_masks],
+            grads.attention(grad_folded.view(self._by_sample)),
         )
-        weight_grad(queries, d_folded, out=d.key)
-        normed, *statistics = self._norm(state, x)
-        d_normed = _through(linear(d_folded, x.key), normed, x.query, d.query)
-        through_norm, *affine = torch.ops.aten.native_layer_norm_backward.default(
-            d_normed, state, [self._dim], *statistics, x.slot_gain, x.slot_shift, [True] * 3
+        weight_grad(saved.queries, grad_folded, out=grads.key)
+        grad_queries = linear(grad_folded, inputs.key)
+
+        # The query projection and the slots' norm
+        normed, mean, inverse_std = self._norm(state, inputs)
+        grad_normed = _linear_backward(grad_queries, normed, inputs.query, grads.query)
+        grad_through_norm, *grad_affine = torch.ops.aten.native_layer_norm_backward.default(
+            grad_normed, state, [self._dim], mean, inverse_std, inputs.slot_gain, inputs.slot_shift, [True] * 3
         )
-        d_state += through_norm
-        torch._foreach_copy_([d.slot_gain, d.slot_shift], affine)
+        grad_state += grad_through_norm
+        compat.foreach_copy_([grads.slot_gain, grads.slot_shift], grad_affine)
 
-    def _norm(self, state: Tensor, x: Inputs) -> Any:
-        return torch.native_layer_norm(state, [self._dim], x.slot_gain, x.slot_shift, self._eps)
+    def _norm(self, state: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.native_layer_norm(state, [self._dim], inputs.slot_gain, inputs.slot_shift, self._eps)
 
 
-def _through(d_out: Tensor, x: Tensor, weight: Tensor, d_weight: Tensor) -> Tensor:
-    """A linear layer's backward pass."""
-    weight_grad(d_out, x, out=d_weight)
-    return input_grad(d_out, weight)
+def _linear_backward(grad_output: Tensor, x: Tensor, weight: Tensor, grad_weight: Tensor) -> Tensor:
+    """Fill `grad_weight`, and return the gradient of `x`."""
+    weight_grad(grad_output, x, out=grad_weight)
+    return input_grad(grad_output, weight)

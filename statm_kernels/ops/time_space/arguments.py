@@ -9,17 +9,19 @@ from statm_kernels.runtime.checks import expect_choice, expect_probability, expe
 
 
 class Inputs(NamedTuple):
-    q_time: Tensor | None
-    keys: Tensor | None
-    values: Tensor | None
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-    age_keys: Tensor | None
-    age_values: Tensor | None
-    counts: Tensor | None
-    slot_mask: Tensor | None
-    seed: Tensor | None
+    """The tensors of `time_space_attention`, and the seed of its dropout. `counts` is its `count`."""
+
+    q_time: Tensor | None = None
+    keys: Tensor | None = None
+    values: Tensor | None = None
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+    age_keys: Tensor | None = None
+    age_values: Tensor | None = None
+    counts: Tensor | None = None
+    slot_mask: Tensor | None = None
+    seed: Tensor | None = None
 
     @property
     def query(self) -> Tensor:
@@ -31,6 +33,8 @@ class Inputs(NamedTuple):
 
 
 class Options(NamedTuple):
+    """The other arguments of `time_space_attention`, and a window for whole clips."""
+
     temporal: str = "cs"
     scale: float | None = None
     dropout_p: float = 0.0
@@ -38,14 +42,16 @@ class Options(NamedTuple):
     # Above 0, the spatial branch lets row i see only rows i - window + 1 to i. Its rows are then the frames of a clip.
     window: int = 0
 
-    def scale_for(self, width: int) -> float:
-        return width**-0.5 if self.scale is None else self.scale
+    def scale_for(self, head_dim: int) -> float:
+        """What multiplies the logits."""
+        return head_dim**-0.5 if self.scale is None else float(self.scale)
 
 
 def check(inputs: Inputs, options: Options) -> None:
-    given = {name: x for name, x in zip(inputs._fields, inputs, strict=True) if x is not None}
+    """Raise if the arguments are wrong."""
+    present = {name: x for name, x in zip(inputs._fields, inputs, strict=True) if x is not None}
     for branch in (("q_time", "keys", "values"), ("q", "k", "v")):
-        missing = [name for name in branch if name not in given]
+        missing = [name for name in branch if name not in present]
         if missing and (len(missing) < 3 or options.separate):
             reason = "separate=True needs both branches" if len(missing) == 3 else f"{', '.join(branch)} go together"
             raise ValueError(f"{missing[0]} is None, but {reason}")
@@ -53,16 +59,16 @@ def check(inputs: Inputs, options: Options) -> None:
     if isinstance(options.scale, Tensor):
         raise TypeError("scale must be a number, not a tensor; to learn it, multiply the queries by it")
     expect_probability("dropout_p", options.dropout_p)
-    if options.window and (options.window < 0 or "q_time" in given or "slot_mask" in given):
+    if options.window and (options.window < 0 or "q_time" in present or "slot_mask" in present):
         raise ValueError("window must be positive, and goes with q, k and v alone")
-    if (options.dropout_p > 0) != ("seed" in given):
+    if (options.dropout_p > 0) != ("seed" in present):
         raise ValueError("a seed goes with dropout_p above 0, and only with that")
 
     expect_shape("q" if inputs.q_time is None else "q_time", inputs.query, "BNHE", [None] * 4)
     sizes: dict[str, int | None] = dict(zip("BNHE", inputs.query.shape, strict=True), L=None, S=2)
     if sizes["E"] == 0:
         raise ValueError("the head width E must be at least 1")
-    for name, x in given.items():
+    for name, x in present.items():
         axes, dtypes = _EXPECTED[name]
         label = "count" if name == "counts" else name
         if inputs.keys is None and name in ("age_keys", "age_values", "counts"):
@@ -74,6 +80,7 @@ def check(inputs: Inputs, options: Options) -> None:
             sizes["L"] = x.shape[1]
 
 
+# Each tensor's axes and dtypes.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _EXPECTED: dict[str, tuple[str, tuple[torch.dtype, ...]]] = {
     **dict.fromkeys(("q_time", "q", "k", "v"), ("BNHE", _FLOATS)),

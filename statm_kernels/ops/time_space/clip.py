@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import MAX_SLOTS, OP, time_space_attention
 from statm_kernels.runtime.dropout import draw_seed
 
@@ -31,22 +32,30 @@ def clip_attention(
     if temporal == "cs" and frames <= MAX_SLOTS and age_keys is None and age_values is None:
         # A slot's frames attend to one another as the slots of a frame do, within a band.
         seed = draw_seed(q.device) if dropout_p else None
-        inputs = (None, None, None, *(by_slot(x, frames) for x in (q, k, v)), None, None, None, None, seed)
-        return OP(inputs, (temporal, None, dropout_p, False, window))[0].transpose(0, 1).reshape(q.shape)
+        inputs = Inputs(q=by_slot(q, frames), k=by_slot(k, frames), v=by_slot(v, frames), seed=seed)
+        (out,) = OP(inputs, Options(temporal=temporal, dropout_p=dropout_p, window=window))
+        return out.transpose(0, 1).reshape(q.shape)
 
     # With time reversed, each frame's past starts at that frame, and all the rings are one strided view.
     def reverse(x: Tensor) -> Tensor:
         return x.unflatten(0, (frames, -1)).flip(0)
 
     def rings(x: Tensor, by_age: Tensor | None) -> Tensor:
-        view = (
-            functional.pad(reverse(x), (0, 0) * 4 + (0, window - 1)).unfold(0, window, 1).movedim(-1, 2).flatten(0, 1)
-        )
+        padded = functional.pad(reverse(x), (0, 0) * 4 + (0, window - 1))  # after the last frame
+        view = padded.unfold(0, window, 1).movedim(-1, 2).flatten(0, 1)  # [T * B, window, N, H, E]
         return view if by_age is None else view + by_age[:window, None]
 
     count = torch.arange(frames, 0, -1, device=q.device).repeat_interleave(len(q) // frames)
-    memory = reverse(q).flatten(0, 1), rings(k, age_keys), rings(v, age_values)
     out = time_space_attention(
-        *memory, None, None, None, count=count, temporal=temporal, dropout_p=dropout_p, slot_mask=slot_mask
+        q_time=reverse(q).flatten(0, 1),
+        keys=rings(k, age_keys),
+        values=rings(v, age_values),
+        q=None,
+        k=None,
+        v=None,
+        count=count,
+        temporal=temporal,
+        dropout_p=dropout_p,
+        slot_mask=slot_mask,
     )
     return reverse(out).flatten(0, 1)

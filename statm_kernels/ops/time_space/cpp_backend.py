@@ -12,15 +12,21 @@ from statm_kernels.runtime.layout_cache import Tensors
 
 
 class Kernels:
+    """The kernels of `TimeSpaceOp`; see `runtime.op.Kernels`.
+
+    The fused block passes `layouts`, which only Triton's kernels need: these read the strides at each call.
+    """
+
     def __init__(self, inputs: Inputs, options: Options, training: bool, *layouts: Tensor) -> None:
+        all_slots = options.temporal == "as"
         scale = options.scale_for(inputs.query.shape[-1])
         dropout = threshold_and_gain(options.dropout_p)
-        self._options = (options.temporal == "as", scale, *dropout, bool(options.separate), options.window)
+        self._options = (all_slots, scale, *dropout, bool(options.separate), options.window)
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
         _cpu.time_space_forward((*inputs, *outputs), *self._options, torch.get_num_threads())
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
-        _cpu.time_space_backward((*inputs, *output_grads, *input_grads), *self._options, torch.get_num_threads())
+        _cpu.time_space_backward((*inputs, *grad_outputs, *grad_inputs), *self._options, torch.get_num_threads())

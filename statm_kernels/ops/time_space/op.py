@@ -11,35 +11,40 @@ from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
 
-MAX_SLOTS, MAX_WIDTH = 64, 256
+MAX_SLOTS = 64
+MAX_WIDTH = 256  # of a head
 
 
-class TimeSpaceOp(FusedOp):
+class TimeSpaceOp(FusedOp[Inputs, Options]):
+    """The op behind `time_space_attention`."""
+
     name = "time_space_attention"
-    inputs_type, options_type = Inputs, Options
+    inputs_type = Inputs
+    options_type = Options
     check = staticmethod(check)
     reference = staticmethod(time_space_reference)
 
     def obstacle(self, inputs: Inputs, options: Options) -> str | None:
-        _, slots, _, width = inputs.query.shape
+        _, slots, _, head_dim = inputs.query.shape
         if slots > MAX_SLOTS:
             return f"time_space_attention's kernels take at most {MAX_SLOTS} slots"
-        if width > MAX_WIDTH:
+        if head_dim > MAX_WIDTH:
             return f"time_space_attention's kernels take head widths up to {MAX_WIDTH}"
         return None
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
         return [Buffer(inputs.query.shape, inputs.query.dtype)] * (2 if options.separate else 1)
 
-    def kept(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
+    def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
         # With the temporal output and its log-sum-exp at hand, the GPU's backward pass reads the ring only once.
         if backend_name != "triton" or inputs.q_time is None:
             return []
         return [kept_by_triton(*inputs.q_time.shape)]
 
 
-def kept_by_triton(batch: int, slots: int, heads: int, width: int) -> Buffer:
-    return Buffer((batch * slots * heads * (width + 1),), torch.float32)
+def kept_by_triton(batch: int, slots: int, heads: int, head_dim: int) -> Buffer:
+    """The flat buffer in which Triton's forward kernel saves the temporal output and its log-sum-exp."""
+    return Buffer((batch * slots * heads * (head_dim + 1),), torch.float32)
 
 
 OP = TimeSpaceOp()
@@ -80,14 +85,15 @@ def time_space_attention(
     Returns:
         [B, N, H, E], or two of them. A branch with nothing to attend to gives zeros.
     """
-    lead = q if q_time is None else q_time
-    if isinstance(count, int) and lead is not None:
+    query = q if q_time is None else q_time
+    if isinstance(count, int) and query is not None:
         if count < 0:
             raise ValueError(f"count must not be negative, got {count}")
-        count = torch.full(lead.shape[:1], count, device=lead.device)
-    seed = draw_seed(lead.device) if dropout_p > 0 and lead is not None else None
+        count = torch.full(query.shape[:1], count, device=query.device)
+    seed = draw_seed(query.device) if dropout_p > 0 and query is not None else None
+    window = 0
     outputs = OP(
         (q_time, keys, values, q, k, v, age_keys, age_values, count, slot_mask, seed),
-        (temporal, scale, dropout_p, separate, 0),
+        (temporal, scale, dropout_p, separate, window),
     )
-    return (outputs[0], outputs[1]) if separate else outputs[0]
+    return tuple(outputs) if separate else outputs[0]

@@ -11,24 +11,31 @@ _TIME, _SPACE = 0, 1
 
 
 def time_space_reference(inputs: Inputs, options: Options) -> list[Tensor]:
+    """The temporal and the spatial branch, or their sum."""
     batch, slots = inputs.query.shape[:2]
     shown = inputs.query.new_ones(batch, slots, dtype=torch.bool) if inputs.slot_mask is None else inputs.slot_mask
     branches = []
     if inputs.q_time is not None and inputs.keys is not None and inputs.values is not None:
         keys, values, written = _read_ring(inputs.keys, inputs.values, inputs)
         if options.temporal == "cs":  # each slot has keys of its own: its past
-            keys, values, visible = keys.transpose(1, 2), values.transpose(1, 2), written[:, None]
-        else:
-            keys, values = keys.flatten(1, 2)[:, None], values.flatten(1, 2)[:, None]
+            keys = keys.transpose(1, 2)
+            values = values.transpose(1, 2)
+            visible = written[:, None]
+        else:  # all slots share all keys
+            keys = keys.flatten(1, 2)[:, None]
+            values = values.flatten(1, 2)[:, None]
             visible = (written[:, :, None] & shown[:, None]).flatten(1)[:, None]
         branches.append(_attend(inputs.q_time, keys, values, visible, _TIME, inputs.seed, options))
     if inputs.q is not None and inputs.k is not None and inputs.v is not None:
-        keys, values, visible = inputs.k[:, None], inputs.v[:, None], shown[:, None]
+        visible = shown[:, None]
         if options.window:
             row = torch.arange(slots, device=shown.device)
             visible = visible & (row <= row[:, None]) & (row > row[:, None] - options.window)
-        branches.append(_attend(inputs.q, keys, values, visible, _SPACE, inputs.seed, options))
-    return branches if options.separate or len(branches) == 1 else [branches[0] + branches[1]]
+        branches.append(_attend(inputs.q, inputs.k[:, None], inputs.v[:, None], visible, _SPACE, inputs.seed, options))
+    if options.separate or len(branches) == 1:
+        return branches
+    time, space = branches
+    return [time + space]
 
 
 def _read_ring(keys: Tensor, values: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
