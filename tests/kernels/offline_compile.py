@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a real card, with none present, and prints what each binary needs as JSON lines.
+"""Compiles the Triton kernels for a real GPU, with none present, and prints what each binary needs as JSON lines.
 
 It is a script, `python -m tests.kernels.offline_compile CAPABILITY GROUP`, because the other tests switch Triton to
 its interpreter.
@@ -76,21 +76,21 @@ def time_space_forms():
 
 def problem(slots, qkv, hidden, weights, dtype, **changes):
     sizes = Problem(
-        2,
-        slots,
-        128,
-        4,
-        qkv // 4,
-        hidden,
-        False,
-        False,
-        1e-6,
-        True,
-        torch.device("cpu"),
-        weights,
-        weights,
-        dtype,
-        weights,
+        batch=2,
+        slots=slots,
+        dim=128,
+        heads=4,
+        width=qkv // 4,
+        hidden=hidden,
+        pre_norm=False,
+        single_residual=False,
+        eps=1e-6,
+        masked=True,
+        device=torch.device("cpu"),
+        slot_dtype=weights,
+        weight_dtype=weights,
+        dtype=dtype,
+        out_dtype=weights,
     )
     return sizes._replace(**changes)
 
@@ -115,7 +115,8 @@ def block_choices():
     paper = problem(11, 128, 256, fp32, fp32)
     for launch in (block.Norm(paper, 100, True).forward, block.Rollout(paper, (0, 0, 128), 1, 1, 3).launch):
         yield "tf32", launch.variant(tf32=True)
-    window = Kernels(Inputs(*[None] * 3, *[torch.empty(2, 24, 4, 32)] * 3, *[None] * 5), Options(window=6), True)
+    frames = torch.empty(2, 24, 4, 32)
+    window = Kernels(Inputs(q=frames, k=frames, v=frames), Options(window=6), training=True)
     yield from (("window", launch.variant()) for launch in (window.forward_launch, window.backward_launch))
 
 

@@ -32,7 +32,7 @@ def kernel_names(call):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("slots", "width"), [(7, 64), (11, 32), (24, 48), (24, 64), (64, 256)])
 @pytest.mark.parametrize("temporal", ["cs", "as"])
-def test_a_card_full_of_programs(dtype, slots, width, temporal):
+def test_a_gpu_full_of_programs(dtype, slots, width, temporal):
     case = Case(40, 24, slots, 4, width, dtype, counts=tuple(range(40)), temporal=temporal, layout="packed")
     assert_matches_float64(case, "cuda")
 
@@ -157,7 +157,7 @@ def test_the_launch_goes_to_the_current_stream():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_the_launch_goes_to_the_tensors_card():
+def test_the_launch_goes_to_the_tensors_gpu():
     with torch.cuda.device(0):
         assert_matches_float64(Case(), "cuda:1")
 
@@ -168,7 +168,7 @@ class WholeClip(STATM):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_data_parallel_gives_one_cards_gradients():
+def test_data_parallel_gives_one_gpus_gradients():
     block, clip = WholeClip(capacity=3).cuda(), torch.randn(4, 5, 9, 128, device="cuda", requires_grad=True)
     got = gradients(torch.nn.DataParallel(block, [0, 1])(clip), block, clip)
     assert_agree(got, gradients(block(clip), block, clip), 1e-4)

@@ -13,7 +13,7 @@ SPILLED_REGISTERS = 8
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_launch_fits_the_card(capability, group, pytestconfig):
+def test_every_launch_fits_the_gpu(capability, group, pytestconfig):
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.kernels.offline_compile", str(capability), group],
         env=os.environ | {"TRITON_INTERPRET": "0"},

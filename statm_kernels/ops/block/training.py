@@ -1,288 +1,318 @@
-"""The paper's block in training: matrix products around fused attention and fused residual norms, as one autograd node.
+"""The fused training step: the paper's STATM block as one autograd node, with a backward pass written out by hand.
 
-Activations are [rows, width], a row for each slot.
+Composed from modules, a step is dozens of tiny ops, and costs what their Python and launches cost. Here it is five
+matmuls and three fused kernels. With `x` the slots, a row of D for each:
+
+    packed   = in_proj(x)                                           matmul: q, k and v for space, and for time
+    attended = attention(packed, ring)                              kernel: also adds the frame to the ring
+    mixed    = space_norm(x + space_out(attended.space))            two matmuls, and
+             + time_norm(x + time_out(attended.time))               one kernel for both residuals and norms
+    hidden   = relu(up(mixed))                                      matmul
+    out      = mlp_norm(mixed + down(hidden))                       matmul, and a kernel for the residual and norm
+
+`Training.forward` runs those lines, and `Training.backward` runs them in reverse, for the slots' and the ring's
+gradients. The weights' gradients wait until every step of the clip has been through; see `tape.py`. The attention is in
+`attention.py`, the norms are in `residual_norm.py`, and all kernels come from a backend of `interface.py`.
+
+Under autocast, the matmuls and the ring are in low precision, and the norms' outputs in float32.
 """
 
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
-from statm_kernels.ops.block.problem import Problem, Weights
-from statm_kernels.ops.block.tape import Notes, Tape, cast_all, notes_for
-from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.time_space.clip import by_slot
+from statm_kernels.ops.block.attention import Attention, ClipAttention, RingAttention
+from statm_kernels.ops.block.interface import Attended, Ring, RingGrads, load_backend
+from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
+from statm_kernels.ops.block.residual_norm import NormBranch, ResidualNorm
+from statm_kernels.ops.block.tape import DeferredByPass, DeferredWeightGrads, Tape, WeightGradOperands, cast_all
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.fused_op import bare_apply, beyond_kernels
 from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.op import beyond_kernels
 
-# Notes are joined until they have this many rows. On a CPU, joining more costs more than it saves.
-_MOST_NOTED_ROWS = {"cpu": 256, "cuda": 1 << 15}
-# The weights that matrix products read, which autocast narrows.
-_MULTIPLIED = ("in_weight", "in_bias", "space_weight", "time_weight", "up_weight", "up_bias", "down_weight")
-_WEIGHTS = 16  # the block has no memory norm
+# What autocast casts. The other biases are added by the norms' kernels, in float32.
+_MATMUL_WEIGHTS = ("in_weight", "in_bias", "space_weight", "time_weight", "up_weight", "up_bias", "down_weight")
+
+
+class Saved(NamedTuple):
+    """The activations that the backward pass needs, named as in the module's docstring."""
+
+    x: Tensor
+    cast_x: Tensor  # in the matmuls' dtype; without autocast, `x` itself
+    packed: Tensor
+    attended_space: Tensor
+    attended_time: Tensor
+    space_out: Tensor  # without its bias, as are `time_out` and `down`
+    time_out: Tensor
+    mixed: Tensor
+    cast_mixed: Tensor
+    hidden: Tensor
+    down: Tensor
+    slot_mask: Tensor | None
+    attention: Tensor | None  # whatever the attention's kernel saved
+    keys: Tensor | None  # the new ring
+    values: Tensor | None
+    counts: Tensor | None
 
 
 class Training:
-    """The block on `frames` frames at once; a step has one."""
+    """The post-norm block with a residual for each branch, on `frames` frames at once. A step has one frame."""
 
     def __init__(self, problem: Problem, backend_name: str, frames: int = 1) -> None:
-        p, rows = problem, frames * problem.batch * problem.slots
-        self.problem, self.backend_name, self.frames = p, backend_name, frames
-        self.kernels: Any = importlib.import_module(f"statm_kernels.ops.block.{backend_name}_backend")
-        self._mix_norm, self._mlp_norm = self.kernels.Norm(p, rows, True), self.kernels.Norm(p, rows, False)
-        self._slots, self._out, self._branch = (
-            Buffer((rows, p.dim), dtype).allocator(p.device) for dtype in (p.slot_dtype, p.out_dtype, p.dtype)
-        )
-        self._result = Buffer((frames * p.batch, p.slots, p.dim), p.out_dtype).allocator(p.device)
-        self._attended = Buffer((rows, p.heads * p.width), p.dtype).allocator(p.device)
-        self._packed = Buffer((rows, 6 * p.heads * p.width), p.dtype).allocator(p.device)
-        self._mix_sums = Buffer((self._mix_norm.parts, 6, p.dim), torch.float32).allocator(p.device)
-        self._mlp_sums = Buffer((self._mlp_norm.parts, 3, p.dim), torch.float32).allocator(p.device)
-        self._ring_attention = lru_cache(256)(partial(_RingAttention, p, self.kernels))
-        self._clip_attention = lru_cache(16)(partial(_ClipAttention, p, backend_name, frames))
+        self.problem = problem
+        self.backend = load_backend(backend_name)
+        rows = frames * problem.batch * problem.slots
+        self._attention_norm = ResidualNorm(self.backend, problem, rows, branches=2)
+        self._mlp_norm = ResidualNorm(self.backend, problem, rows, branches=1)
+        self._ring_attention = lru_cache(256)(partial(RingAttention, self.backend, problem))
+        self._clip_attention = lru_cache(16)(partial(ClipAttention, backend_name, problem, frames))
+
+        device = problem.device
+        out_shape = (frames * problem.batch, problem.slots, problem.dim)
+        self._new_packed = Buffer((rows, PROJECTIONS * problem.qkv_dim), problem.dtype).allocator(device)
+        self._new_attended = Buffer((rows, problem.qkv_dim), problem.dtype).allocator(device)
+        self._new_mixed = Buffer((rows, problem.dim), problem.out_dtype).allocator(device)
+        self._new_out = Buffer(out_shape, problem.out_dtype).allocator(device)
 
     def step(
         self, slots: Tensor, ring: Tensors, length: int, slot_mask: Tensor | None, weights: Tensors, tape: Tape | None
     ) -> tuple[Tensor, Sequence[Tensor], Tape]:
-        """`ring` is three Nones at the start of a clip. The new ring has `length` positions."""
-        if tape is None or not tape.serves(self, weights[:_WEIGHTS]):
-            tape = Tape(self, weights[:_WEIGHTS])
-        attention = self._ring_attention(0 if ring[0] is None else ring[0].shape[1], length)
-        out, *new_ring = _apply(self, attention, tape.notes, weights, tape.token, slots, slot_mask, *ring)
+        """Run the block on one frame, differentiably.
+
+        Args:
+            slots: [B, N, D].
+            ring: the memory's keys, values and counts, which are None at the start of a clip. They are not changed.
+            length: the positions in the new ring.
+            slot_mask: contiguous bool [B, N].
+            weights: in the order of `Weights`.
+            tape: what the step before returned.
+
+        Returns:
+            The predicted slots, the new ring's keys, values and counts, and the tape for the next step.
+        """
+        if tape is None or not tape.serves(self, weights):
+            tape = Tape(self, weights)
+        keys, values, counts = ring
+        old_length = 0 if keys is None else keys.shape[1]
+        call = _Call(self, self._ring_attention(old_length, length), Weights._make(weights), tape.deferred)
+        out, *new_ring = _apply_block(call, tape.token, slots, slot_mask, keys, values, counts)
         return out, new_ring, tape
 
     def clip(self, window: int, weights: Tensors, slots: Tensor, slot_mask: Tensor | None) -> Tensor:
-        """`slots` is [T * B, N, D], frame by frame."""
-        tape = Tape(self, weights[:_WEIGHTS])
-        return _apply(self, self._clip_attention(window), tape.notes, weights, tape.token, slots, slot_mask)[0]
+        """What steps from an empty memory of `window` frames would give. `slots` is [T B, N, D], frame by frame."""
+        tape = Tape(self, weights)
+        call = _Call(self, self._clip_attention(window), Weights._make(weights), tape.deferred)
+        out, *_ = _apply_block(call, tape.token, slots, slot_mask, *Ring())
+        return out
 
-    def forward(self, attention: Any, w: Weights, slots: Tensor, slot_mask: Tensor | None, ring: Tensors) -> tuple:
-        """The results, and what `backward` needs."""
-        linear, dtype = self.kernels.linear, self.problem.dtype
-        if dtype != w.in_weight.dtype:
-            narrow = cast_all([getattr(w, name) for name in _MULTIPLIED], dtype)
-            w = w._replace(**dict(zip(_MULTIPLIED, narrow, strict=True)))
+    def cast_weights(self, weights: Weights) -> Weights:
+        """`weights`, with those that matmuls read in the matmuls' dtype."""
+        if weights.in_weight.dtype == self.problem.dtype:
+            return weights
+        copies = cast_all([getattr(weights, name) for name in _MATMUL_WEIGHTS], self.problem.dtype)
+        return weights._replace(**dict(zip(_MATMUL_WEIGHTS, copies, strict=True)))
+
+    def forward(
+        self, attention: Attention, weights: Weights, slots: Tensor, slot_mask: Tensor | None, ring: Ring
+    ) -> tuple[Tensor, Saved]:
+        """The predicted slots, and the activations, among which is the new ring."""
+        linear = self.backend.linear
         x = slots.contiguous().view(-1, self.problem.dim)
-        narrow_x = x.to(dtype)
-        packed = linear(narrow_x, w.in_weight, w.in_bias)
-        attended = self._attended(), self._attended()
-        new_ring, kept = attention.forward(packed, ring, slot_mask, attended)
-        space, time = linear(attended[0], w.space_weight), linear(attended[1], w.time_weight)
-        mixed, out = self._out(), self._result()
-        self._mix_norm.forward(
-            (x, space, w.space_bias, w.space_gain, w.space_shift, time, w.time_bias, w.time_gain, w.time_shift, mixed)
+        cast_x = x.to(self.problem.dtype)
+        packed = linear(cast_x, weights.in_weight, weights.in_bias)
+
+        attended = Attended(space=self._new_attended(), time=self._new_attended())
+        new_ring, attention_saved = attention.forward(packed, ring, slot_mask, attended)
+
+        space_out = linear(attended.space, weights.space_weight)
+        time_out = linear(attended.time, weights.time_weight)
+        mixed = self._new_mixed()
+        self._attention_norm.forward(x, _space_branch(space_out, weights), _time_branch(time_out, weights), out=mixed)
+
+        cast_mixed = mixed.to(self.problem.dtype)
+        hidden = linear(cast_mixed, weights.up_weight, weights.up_bias, relu=True)
+        down = linear(hidden, weights.down_weight)
+        out = self._new_out()
+        self._mlp_norm.forward(mixed, _mlp_branch(down, weights), out=out.view_as(mixed))
+
+        return out, Saved(
+            x=x,
+            cast_x=cast_x,
+            packed=packed,
+            attended_space=attended.space,
+            attended_time=attended.time,
+            space_out=space_out,
+            time_out=time_out,
+            mixed=mixed,
+            cast_mixed=cast_mixed,
+            hidden=hidden,
+            down=down,
+            slot_mask=slot_mask,
+            attention=attention_saved,
+            keys=new_ring.keys,
+            values=new_ring.values,
+            counts=new_ring.counts,
         )
-        narrow_mixed = mixed.to(dtype)
-        hidden = linear(narrow_mixed, w.up_weight, w.up_bias, True)
-        down = linear(hidden, w.down_weight)
-        self._mlp_norm.forward(
-            (mixed, down, w.down_bias, w.mlp_gain, w.mlp_shift, None, None, None, None, out.view_as(mixed))
-        )
-        activations = (x, narrow_x, packed, *attended, space, time, mixed, narrow_mixed, hidden, down)
-        return (out, *new_ring), (*w, *activations, slot_mask, kept, *new_ring)
 
     def backward(
-        self, attention: Any, saved: Sequence, d_out: Tensor | None, later: Tensors, notes: Notes | None
-    ) -> tuple:
-        w, rest = Weights(*saved[: len(Weights._fields)]), saved[len(Weights._fields) :]
-        (
-            x,
-            narrow_x,
-            packed,
-            from_space,
-            from_time,
-            space,
-            time,
-            mixed,
-            narrow_mixed,
-            hidden,
-            down,
-            slot_mask,
-            kept,
-            *ring,
-        ) = rest
-        input_grad = self.kernels.input_grad
-        d_out = torch.zeros_like(mixed) if d_out is None else d_out.contiguous().view_as(mixed)
-        d_mixed, d_down, mlp_sums = self._out(), self._branch(), self._mlp_sums()
-        self._mlp_norm.backward(
-            (mixed, down, w.down_bias, w.mlp_gain, None, None, None, d_out, d_mixed, d_down, None, mlp_sums)
+        self, attention: Attention, weights: Weights, saved: Saved, grad_output: Tensor | None, grad_new_ring: RingGrads
+    ) -> tuple[Tensor, RingGrads, WeightGradOperands]:
+        """The gradients of the slots and of the old ring, and what those of the weights will be made from."""
+        input_grad = self.backend.input_grad
+        if grad_output is None:  # only the new ring was used
+            grad_output = torch.zeros_like(saved.mixed)
+        grad_output = grad_output.contiguous().view_as(saved.mixed)
+
+        # out = mlp_norm(mixed + down(hidden)), where hidden = relu(up(mixed))
+        mlp_branch = _mlp_branch(saved.down, weights)
+        grad_mixed, (grad_down,), mlp_sums = self._mlp_norm.backward(saved.mixed, mlp_branch, grad_output=grad_output)
+        grad_up = input_grad(grad_down, weights.down_weight)
+        torch.ops.aten.threshold_backward.grad_input(grad_up, saved.hidden, 0, grad_input=grad_up)  # the ReLU, in place
+        input_grad(grad_up, weights.up_weight, grad_mixed)  # added to the residual's share
+
+        # mixed = space_norm(x + space_out(attended.space)) + time_norm(x + time_out(attended.time))
+        space_branch = _space_branch(saved.space_out, weights)
+        time_branch = _time_branch(saved.time_out, weights)
+        grad_x, (grad_space_out, grad_time_out), attention_sums = self._attention_norm.backward(
+            saved.x, space_branch, time_branch, grad_output=grad_mixed
         )
-        d_hidden = input_grad(d_down, w.down_weight)
-        torch.ops.aten.threshold_backward.grad_input(d_hidden, hidden, 0, grad_input=d_hidden)
-        input_grad(d_hidden, w.up_weight, d_mixed)
-        d_x, d_space, d_time, mix_sums = self._slots(), self._branch(), self._branch(), self._mix_sums()
-        self._mix_norm.backward(
-            (
-                x,
-                space,
-                w.space_bias,
-                w.space_gain,
-                time,
-                w.time_bias,
-                w.time_gain,
-                d_mixed,
-                d_x,
-                d_space,
-                d_time,
-                mix_sums,
-            )
+        grad_attended = Attended(
+            space=input_grad(grad_space_out, weights.space_weight),
+            time=input_grad(grad_time_out, weights.time_weight),
         )
-        d_attended = input_grad(d_space, w.space_weight), input_grad(d_time, w.time_weight)
-        d_packed = self._packed()
-        d_ring = attention.backward(packed, ring, slot_mask, kept, d_attended, later, d_packed)
-        input_grad(d_packed, w.in_weight, d_x)
-        if notes is not None:
-            notes.add(
-                (
-                    d_packed,
-                    narrow_x,
-                    d_space,
-                    from_space,
-                    d_time,
-                    from_time,
-                    d_hidden,
-                    narrow_mixed,
-                    d_down,
-                    hidden,
-                    mix_sums,
-                    mlp_sums,
-                )
-            )
-        return d_x.view(-1, self.problem.slots, self.problem.dim), None, *d_ring
 
-    def start_notes(self) -> Notes:
-        return Notes(self._weight_grads, _MOST_NOTED_ROWS[self.problem.device.type], self.problem.weight_dtype)
+        # attended = attention(packed, ring), where packed = in_proj(x)
+        new_ring = Ring(saved.keys, saved.values, saved.counts)
+        grad_packed = self._new_packed()
+        grad_old_ring = attention.backward(
+            saved.packed, new_ring, saved.slot_mask, saved.attention, grad_attended, grad_new_ring, grad_packed
+        )
+        input_grad(grad_packed, weights.in_weight, grad_x)  # added to the residuals' share
 
-    def _weight_grads(self, factors: Sequence[Tensor]) -> list[Tensor]:
-        """In the order of `Weights`."""
-        packed, space, time, up, down = (self.kernels.weight_grad(*factors[i : i + 2]) for i in range(0, 10, 2))
-        in_bias, up_bias, mix, mlp = (factors[i].sum(0, dtype=torch.float32) for i in (0, 6, 10, 11))
-        space_bias, space_gain, space_shift, time_bias, time_gain, time_shift = mix.unbind()
-        down_bias, mlp_gain, mlp_shift = mlp.unbind()
-        linears = [packed, in_bias, space, space_bias, time, time_bias, up, up_bias, down, down_bias]
-        return [*linears, space_gain, space_shift, mlp_gain, mlp_shift, time_gain, time_shift]
+        operands = WeightGradOperands(
+            in_input=saved.cast_x,
+            in_grad_output=grad_packed,
+            space_input=saved.attended_space,
+            space_grad_output=grad_space_out,
+            time_input=saved.attended_time,
+            time_grad_output=grad_time_out,
+            up_input=saved.cast_mixed,
+            up_grad_output=grad_up,
+            down_input=saved.hidden,
+            down_grad_output=grad_down,
+            attention_norm_sums=attention_sums,
+            mlp_norm_sums=mlp_sums,
+        )
+        return grad_x.view(-1, self.problem.slots, self.problem.dim), grad_old_ring, operands
 
 
-class _RingAttention:
-    """A step's attention, with the frame added to a copy of the ring."""
-
-    def __init__(self, problem: Problem, kernels: Any, old_length: int, length: int) -> None:
-        self._step, self._old_length, self._length = kernels.Step(problem, old_length, length), old_length, length
-        self._ring = Buffer(problem.ring(length), problem.dtype).allocator(problem.device)
-        self._count = Buffer((problem.batch,), torch.int64).allocator(problem.device)
-        self._inner_strides = torch.empty(problem.ring(length), device="meta").stride()[1:]
-
-    def forward(self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, attended: Tensors) -> tuple:
-        new = self._ring(), self._ring(), self._count()
-        return new, self._step.forward(packed, old, slot_mask, new, attended)
-
-    def backward(
-        self,
-        packed: Tensor,
-        ring: Sequence[Tensor],
-        slot_mask: Tensor | None,
-        kept: Tensor | None,
-        d_attended: Tensors,
-        later: Tensors,
-        d_packed: Tensor,
-    ) -> tuple:
-        d_keys, d_values = later[:2]
-        if d_keys is not None or d_values is not None:
-            d_keys, d_values = (torch.zeros_like(ring[0]) if grad is None else grad for grad in (d_keys, d_values))
-            if d_keys.stride() != d_values.stride() or d_keys.stride()[1:] != self._inner_strides:
-                d_keys, d_values = self._ring().copy_(d_keys), self._ring().copy_(d_values)
-        found = self._ring(), self._ring()
-        self._step.backward(packed, ring, slot_mask, kept, (*d_attended, d_keys, d_values), (d_packed, *found))
-        if not self._old_length:
-            return None, None, None
-        return *(
-            found if self._old_length == self._length else (grad.narrow(1, 0, self._old_length) for grad in found)
-        ), None
+def _space_branch(space_out: Tensor, weights: Weights) -> NormBranch:
+    return NormBranch(space_out, weights.space_bias, weights.space_norm_weight, weights.space_norm_bias)
 
 
-class _ClipAttention:
-    """A clip's attention: the op's spatial kernels, across each frame's slots and then along each slot's frames."""
+def _time_branch(time_out: Tensor, weights: Weights) -> NormBranch:
+    return NormBranch(time_out, weights.time_bias, weights.time_norm_weight, weights.time_norm_bias)
 
-    def __init__(self, problem: Problem, backend_name: str, frames: int, window: int) -> None:
-        p, self._frames = problem, frames
-        self._shape = (frames * p.batch, p.slots, -1, p.heads, p.width)
-        module = importlib.import_module(f"statm_kernels.ops.time_space.{backend_name}_backend")
-        rows, size = frames * p.batch * p.slots, p.heads * p.width
-        packed, out = (torch.empty(rows, blocks * size, dtype=p.dtype, device="meta") for blocks in (6, 1))
-        mask = torch.empty(self._shape[:2], dtype=torch.bool, device="meta") if p.masked else None
-        self._kernels = [
-            module.Kernels(Inputs(*inputs), Options(window=band), True, outs[0], inputs[3])
-            for (inputs, outs), band in zip(self._views(packed, (out, out), mask), (0, window), strict=True)
-        ]
 
-    def _views(self, packed: Tensor, attended: Sequence, slot_mask: Tensor | None) -> list[tuple[tuple, list[Tensor]]]:
-        """The op's inputs and outputs for each branch."""
-        space, time = (x.view(self._shape).squeeze(2) for x in attended)
-        blocks, nothing = packed.view(self._shape), (None, None, None)
-        across, along = blocks.unbind(2)[:3], by_slot(blocks, self._frames).unbind(2)[3:]
-        return [
-            ((*nothing, *across, *nothing, slot_mask, None), [space]),
-            ((*nothing, *along, *nothing, None, None), [by_slot(time, self._frames)]),
-        ]
+def _mlp_branch(down: Tensor, weights: Weights) -> NormBranch:
+    return NormBranch(down, weights.down_bias, weights.mlp_norm_weight, weights.mlp_norm_bias)
 
-    def forward(self, packed: Tensor, ring: Tensors, slot_mask: Tensor | None, attended: Tensors) -> tuple:
-        for kernels, (inputs, outputs) in zip(self._kernels, self._views(packed, attended, slot_mask), strict=True):
-            kernels.forward(inputs, outputs, [])
-        return (), None
 
-    def backward(
-        self,
-        packed: Tensor,
-        ring: Tensors,
-        slot_mask: Tensor | None,
-        kept: None,
-        d_attended: Tensors,
-        later: Tensors,
-        d_packed: Tensor,
-    ) -> tuple:
-        given, found = self._views(packed, d_attended, slot_mask), self._views(d_packed, d_attended, None)
-        for kernels, (inputs, output_grads), (input_grads, _) in zip(self._kernels, given, found, strict=True):
-            kernels.backward(inputs, [], output_grads, input_grads)
-        return ()
+class _Call(NamedTuple):
+    """The arguments of `_Block` that autograd does not follow. It reaches the weights through the tape's token."""
+
+    training: Training
+    attention: Attention
+    weights: Weights
+    deferred: DeferredByPass
+
+
+class _BlockGrads(NamedTuple):
+    """A gradient for each argument of `_Block.forward`."""
+
+    call: None = None
+    token: None = None
+    slots: Tensor | None = None
+    slot_mask: None = None
+    keys: Tensor | None = None
+    values: Tensor | None = None
+    counts: None = None
+
+
+class _BlockContext(Protocol):
+    training: Training
+    attention: Attention
+    deferred: DeferredByPass
+    token_node: Node | None  # None if no weight requires a gradient
+    saved_tensors: tuple[Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class _Block(torch.autograd.Function):
+    """Puts `Training.forward` and `Training.backward` into autograd's graph. Its outputs are `out` and the new ring."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        training: Training,
-        attention: Any,
-        notes: dict,
-        weights: Sequence,
+        ctx: _BlockContext,
+        call: _Call,
         token: Tensor,
         slots: Tensor,
         slot_mask: Tensor | None,
-        *ring: Tensor | None,
-    ) -> tuple:
-        with torch._C._DisableAutocast():
-            results, saved = training.forward(attention, Weights(*weights), slots, slot_mask, ring)
-        ctx.context = training, attention, notes, token.grad_fn
+        keys: Tensor | None,
+        values: Tensor | None,
+        counts: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        with compat.autocast_disabled():
+            weights = call.training.cast_weights(call.weights)
+            out, saved = call.training.forward(call.attention, weights, slots, slot_mask, Ring(keys, values, counts))
+        ctx.training = call.training
+        ctx.attention = call.attention
+        ctx.deferred = call.deferred
+        ctx.token_node = token.grad_fn
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
-        return results
+        ctx.save_for_backward(*weights, *saved)
+        return out, saved.keys, saved.values, saved.counts
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, *later: Tensor | None) -> tuple:
+    def backward(
+        ctx: _BlockContext,
+        grad_output: Tensor | None,
+        grad_keys: Tensor | None,
+        grad_values: Tensor | None,
+        grad_counts: None,
+    ) -> _BlockGrads:
         # Compiled autograd passes a stand-in for the node, and has no place for the tape.
-        if beyond_kernels((d_out, *later)) or not issubclass(type(ctx), BackwardCFunction):
+        if beyond_kernels((grad_output, grad_keys, grad_values)) or not compat.is_autograd_node(ctx):
             raise NotImplementedError(
                 "the fused STATM block has no second derivatives (create_graph=True), batched gradients or compiled "
                 'autograd; run its forward pass under use_backend("reference")'
             )
-        training, attention, all_notes, join = ctx.context
-        notes = notes_for(join, all_notes, training.start_notes)
-        with torch._C._DisableAutocast():
-            return None, None, None, None, None, *training.backward(attention, ctx.saved_tensors, d_out, later, notes)
+        tensors = ctx.saved_tensors
+        weights = Weights._make(tensors[: len(Weights._fields)])
+        saved = Saved._make(tensors[len(Weights._fields) :])
+        with compat.autocast_disabled():
+            grad_slots, grad_old_ring, operands = ctx.training.backward(
+                ctx.attention, weights, saved, grad_output, RingGrads(grad_keys, grad_values)
+            )
+            _defer_weight_grads(ctx, operands)
+        return _BlockGrads(slots=grad_slots, keys=grad_old_ring.keys, values=grad_old_ring.values)
 
 
-_apply: Callable = bare_apply(_Block)
+def _defer_weight_grads(ctx: _BlockContext, operands: WeightGradOperands) -> None:
+    """Leave a step's operands on the tape, unless this backward pass is not after the weights' gradients."""
+    if ctx.token_node is None or not compat.backward_will_reach(ctx.token_node):
+        return
+    backward_pass = compat.backward_pass_id()
+    if backward_pass not in ctx.deferred:
+        ctx.deferred[backward_pass] = DeferredWeightGrads(ctx.training.backend, ctx.training.problem)
+    ctx.deferred[backward_pass].add(operands)
+
+
+_apply_block = compat.bare_apply(_Block)

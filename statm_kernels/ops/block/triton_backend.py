@@ -1,6 +1,10 @@
-"""Binds the block's Triton kernels to one problem. Matrix products in training are cuBLAS's."""
+"""Binds the block's Triton kernels to one problem. `interface.py` describes each class and method.
 
-from dataclasses import dataclass, fields, replace
+A `Launch` takes the dtypes of a kernel's pointers, its strides and its scalars, each in the order of its parameters.
+The matmuls of a training step are cuBLAS's.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,8 +12,9 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from statm_kernels.ops.block.problem import Problem, Weights
-from statm_kernels.ops.block.triton_inference import rollout_kernel
+from statm_kernels.ops.block.interface import Attended, Ring, RingGrads
+from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
+from statm_kernels.ops.block.triton_inference import SCRATCH_FRAMES, SCRATCH_INPUTS, rollout_kernel
 from statm_kernels.ops.block.triton_training import (
     norm_backward_kernel,
     norm_forward_kernel,
@@ -18,24 +23,41 @@ from statm_kernels.ops.block.triton_training import (
 )
 from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import kept_by_triton
-from statm_kernels.ops.time_space.triton_settings import Settings, settings_for
+from statm_kernels.ops.time_space.triton_settings import WARP_LOAD_BYTES, Settings, even_depth, settings_for
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_launch import Launch, padded
 
+_NORM_TILE = 1024  # numbers that a program normalises at a time
+_MAX_NORM_PARTS = 1024
+
+
+class _Strides(NamedTuple):
+    """What the kernels' `strided_view` takes. A launch takes them as a plain tuple."""
+
+    sample: int
+    frame: int
+    slot: int
+    head: int
+
 
 class RolloutTiling(NamedTuple):
-    inner: int  # columns of a weight per matrix product
-    stages: int
+    """The free choices of the inference kernel."""
+
+    inner: int  # columns of a weight per matmul
+    stages: int  # of the pipeline that loads weights
     warps: int
     depth: int  # frames that a thread has in flight
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings(Settings):
+    """The inference kernel's `s`: the attention's settings, and more from `Problem` and `RolloutTiling`."""
+
     dim: int
-    dim_columns: int
-    qkv: int
+    padded_dim: int
+    qkv_dim: int
     hidden: int
     pre_norm: bool
     single_residual: bool
@@ -46,131 +68,196 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True)
 class NormSettings:
-    width: int
-    columns: int
-    rows: int
-    paired: bool
+    """The norm kernels' `s`."""
+
+    width: int  # of a row
+    padded_width: int
+    rows: int  # per tile
+    paired: bool  # there are two branches
     warps: int = 4
 
 
 def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
-    return RolloutTiling(128 // problem.weight_dtype.itemsize, 4, 8, 6)
+    """Pick the inference kernel's tiles."""
+    return RolloutTiling(inner=128 // problem.weight_dtype.itemsize, stages=4, warps=8, depth=6)
+
+
+def scratch_size(problem: Problem) -> int:
+    """The elements of one sample's scratch memory in the inference kernel."""
+    per_slot = SCRATCH_FRAMES.value * problem.qkv_dim + SCRATCH_INPUTS.value * problem.dim + problem.hidden
+    return problem.slots * per_slot
 
 
 def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:
-    frame = torch.empty(problem.frame, dtype=problem.dtype, device="meta")
-    inputs = Inputs._make([*[frame] * 6, None, None, frame, frame if problem.masked else None, None])
+    # Beyond the query's shape and dtype, the settings only ask which inputs are there.
+    present = torch.empty(problem.frame, dtype=problem.dtype, device="meta")
+    inputs = Inputs(q_time=present, q=present, counts=present, slot_mask=present if problem.masked else None)
     return settings_for(inputs, Options(separate=True), training, backward)
 
 
+def _rollout_settings(problem: Problem) -> RolloutSettings:
+    tiling = choose_rollout_tiling(problem)
+    attention = _attention_settings(problem, training=False, backward=False)
+    # One program has all slots and heads, which is enough rows for its threads without splits.
+    attention = replace(
+        attention,
+        warps=tiling.warps,
+        rows=tiling.warps * WARP_LOAD_BYTES // (attention.padded_head_dim * problem.dtype.itemsize),
+        splits=1,
+        depth=tiling.depth,
+        last_depth=2,
+        space_depth=even_depth(problem.slots, tiling.depth),
+    )
+    return RolloutSettings(
+        **vars(attention),
+        dim=problem.dim,
+        padded_dim=padded(problem.dim),
+        qkv_dim=problem.qkv_dim,
+        hidden=problem.hidden,
+        pre_norm=problem.pre_norm,
+        single_residual=problem.single_residual,
+        inner=tiling.inner,
+        stages=tiling.stages,
+    )
+
+
 class Rollout:
-    """Observes `frames` frames, and predicts `steps`."""
+    """A `RolloutKernel` that observes `frames` frames and predicts `steps`, with a ring of `length` positions.
+
+    `clip_strides` are those of sample, frame and slot.
+    """
 
     def __init__(self, problem: Problem, clip_strides: tuple[int, ...], frames: int, steps: int, length: int) -> None:
-        p, tiling = problem, choose_rollout_tiling(problem)
-        attention = _attention_settings(p, training=False, backward=False)
-        rows = 32 * tiling.warps * 16 // (attention.columns * p.dtype.itemsize)
-        depth = tiling.depth
-        attention = replace(attention, rows=rows, splits=1, depth=depth, last_depth=2, warps=tiling.warps)
-        attention = replace(attention, space_depth=cdiv(p.slots, cdiv(p.slots, depth)))
-        settings = RolloutSettings(
-            **{field.name: getattr(attention, field.name) for field in fields(attention)},
-            dim=p.dim,
-            dim_columns=padded(p.dim),
-            qkv=p.heads * p.width,
-            hidden=p.hidden,
-            pre_norm=p.pre_norm,
-            single_residual=p.single_residual,
-            inner=tiling.inner,
-            stages=tiling.stages,
-        )
-        pointers = [*[p.dtype] * 3, p.slot_dtype, p.out_dtype, torch.int64, torch.bool]
-        pointers += [p.weight_dtype] * len(Weights._fields)
-        scalars = [frames, steps, length, p.width**-0.5, p.eps]
-        self.launch = Launch(rollout_kernel, p.batch, pointers, [clip_strides], scalars, settings)
-        self._scratch = Buffer((p.batch, p.slots, 6 * settings.qkv + 3 * p.dim + p.hidden), p.dtype).allocator(p.device)
+        pointers = [
+            *[problem.dtype] * 3,  # keys, values, scratch
+            problem.slot_dtype,  # clip
+            problem.out_dtype,  # out
+            torch.int64,  # counts
+            torch.bool,  # slot_mask
+            *[problem.weight_dtype] * len(Weights._fields),
+        ]
+        scalars = [frames, steps, length, problem.head_dim**-0.5, problem.eps]
+        settings = _rollout_settings(problem)
+        self.launch = Launch(rollout_kernel, problem.batch, pointers, [clip_strides], scalars, settings)
+        self._new_scratch = Buffer((problem.batch, scratch_size(problem)), problem.dtype).allocator(problem.device)
 
     def __call__(self, clip: Tensor, ring: Tensors, slot_mask: Tensor | None, weights: Tensors, out: Tensor) -> None:
         keys, values, counts = ring
-        self.launch((keys, values, self._scratch(), clip, out, counts, slot_mask, *weights))
+        self.launch((keys, values, self._new_scratch(), clip, out, counts, slot_mask, *weights))
 
 
 class Step:
-    """Attention from packed projections, with the new frame added to a copy of the ring."""
+    """`StepKernels`, from a ring of `old_length` positions to one of `length`."""
 
     def __init__(self, problem: Problem, old_length: int, length: int) -> None:
-        p, size = problem, problem.heads * problem.width
-        self._problem, self._length = p, length
-        self._strides = [
-            (p.slots * 6 * size, 0, 6 * size, p.width),
-            (length * p.slots * size, p.slots * size, size, p.width),
-            (p.slots * size, 0, size, p.width),
-        ]
-        settings = _attention_settings(p, training=True, backward=False)
-        ring = [p.dtype, p.dtype, torch.int64]
-        pointers = [p.dtype, *ring, torch.bool, *ring, p.dtype, p.dtype, torch.float32]
-        programs, scalars = p.batch * p.heads * settings.row_blocks, [p.batch, old_length, length, p.width**-0.5]
-        self.forward_launch = Launch(step_forward_kernel, programs, pointers, self._strides, scalars, settings)
-        self._kept = kept_by_triton(*p.frame).allocator(p.device)
+        self._problem = problem
+        self._length = length
+        row = problem.qkv_dim
+        frame = problem.slots * row
+        head = problem.head_dim
+        self._packed_strides = _Strides(sample=PROJECTIONS * frame, frame=0, slot=PROJECTIONS * row, head=head)
+        self._ring_strides = _Strides(sample=length * frame, frame=frame, slot=row, head=head)
+        self._out_strides = _Strides(sample=frame, frame=0, slot=row, head=head)
+        self._new_saved = kept_by_triton(*problem.frame).allocator(problem.device)
+        self.forward_launch = self._forward_launch(old_length)
         self.backward_launch = cache(self._backward_launch)
 
-    def _backward_launch(self, later_stride: int | None) -> Launch:
-        p, length = self._problem, self._length
-        settings = _attention_settings(p, training=True, backward=True)
-        pointers = [*[p.dtype] * 3, torch.int64, torch.bool, torch.float32, *[p.dtype] * 7]
-        strides = [*self._strides, (later_stride or 0, *self._strides[1][1:])]
-        scalars = [p.batch, 0 if later_stride is None else length, length, p.width**-0.5]
-        programs = p.batch * p.heads * (settings.space_parts + settings.time_parts)
-        return Launch(step_backward_kernel, programs, pointers, strides, scalars, settings)
+    def _forward_launch(self, old_length: int) -> Launch:
+        problem = self._problem
+        settings = _attention_settings(problem, training=True, backward=False)
+        ring = [problem.dtype, problem.dtype, torch.int64]
+        pointers = [
+            problem.dtype,  # packed
+            *ring,  # the old one
+            torch.bool,  # slot_mask
+            *ring,  # the new one
+            *[problem.dtype] * 2,  # space, time
+            torch.float32,  # saved
+        ]
+        strides = [self._packed_strides, self._ring_strides, self._out_strides]
+        scalars = [problem.batch, old_length, self._length, problem.head_dim**-0.5]
+        programs = problem.batch * problem.heads * settings.row_blocks
+        return Launch(step_forward_kernel, programs, pointers, list(map(tuple, strides)), scalars, settings)
 
-    def forward(
-        self, packed: Tensor, old: Tensors, slot_mask: Tensor | None, new: Tensors, attended: Tensors
-    ) -> Tensor:
-        kept = self._kept()
-        self.forward_launch((packed, *old, slot_mask, *new, *attended, kept))
-        return kept
+    def _backward_launch(self, later_stride: int | None) -> Launch:
+        """`later_stride` is the sample stride of the gradient that later steps gave the new ring, if they gave one."""
+        problem = self._problem
+        settings = _attention_settings(problem, training=True, backward=True)
+        pointers = [
+            *[problem.dtype] * 3,  # packed, keys, values
+            torch.int64,  # counts
+            torch.bool,  # slot_mask
+            torch.float32,  # saved
+            *[problem.dtype] * 7,  # the gradients
+        ]
+        later_strides = self._ring_strides._replace(sample=later_stride or 0)
+        later_length = 0 if later_stride is None else self._length
+        strides = [self._packed_strides, self._ring_strides, self._out_strides, later_strides]
+        scalars = [problem.batch, later_length, self._length, problem.head_dim**-0.5]
+        programs = problem.batch * problem.heads * (settings.space_parts + settings.time_parts)
+        return Launch(step_backward_kernel, programs, pointers, list(map(tuple, strides)), scalars, settings)
+
+    def forward(self, packed: Tensor, old: Ring, slot_mask: Tensor | None, new: Ring, attended: Attended) -> Tensor:
+        saved = self._new_saved()
+        self.forward_launch((packed, *old, slot_mask, *new, *attended, saved))
+        return saved
 
     def backward(
         self,
         packed: Tensor,
-        ring: Tensors,
+        new: Ring,
         slot_mask: Tensor | None,
-        kept: Tensor | None,
-        given: Tensors,
-        found: Tensors,
+        saved: Tensor | None,
+        grad_attended: Attended,
+        grad_new: RingGrads,
+        grad_packed: Tensor,
+        grad_old: RingGrads,
     ) -> None:
-        """`given` are the gradients of space, time, keys and values; `found` those of `packed` and of the old ring."""
-        later = given[2]
-        self.backward_launch(None if later is None else later.stride(0))(
-            (packed, *ring, slot_mask, kept, *given, *found)
-        )
+        launch = self.backward_launch(None if grad_new.keys is None else grad_new.keys.stride(0))
+        launch((packed, *new, slot_mask, saved, *grad_attended, *grad_new, grad_packed, *grad_old))
 
 
 class Norm:
-    """LN(x + y + bias), summed over one or two branches."""
+    """`NormKernels`, for two branches if `paired`, and otherwise one."""
 
     def __init__(self, problem: Problem, rows: int, paired: bool) -> None:
-        p, columns = problem, padded(problem.dim)
-        settings = NormSettings(p.dim, columns, max(1, 1024 // columns), paired)
-        x, tiles = p.slot_dtype if paired else p.out_dtype, cdiv(rows, settings.rows)
-        branch = [p.dtype, *[p.weight_dtype] * 3]
-        self.forward = Launch(norm_forward_kernel, tiles, [x, *branch * 2, p.out_dtype], [], [rows, p.eps], settings)
-        self.parts = min(tiles, 1024)
-        pointers = [x, *branch[:3] * 2, p.out_dtype, x, p.dtype, p.dtype, torch.float32]
-        self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], [rows, p.eps], settings)
+        padded_dim = padded(problem.dim)
+        settings = NormSettings(problem.dim, padded_dim, rows=max(1, _NORM_TILE // padded_dim), paired=paired)
+        tiles = cdiv(rows, settings.rows)
+        self.parts = min(tiles, _MAX_NORM_PARTS)
+        scalars = [rows, problem.eps]
+
+        # The dtypes, by what has them.
+        x = problem.slot_dtype if paired else problem.out_dtype
+        y = problem.dtype
+        vector = problem.weight_dtype
+        out = problem.out_dtype
+        pointers = [x, *[y, vector, vector, vector] * 2, out]
+        self.forward = Launch(norm_forward_kernel, tiles, pointers, [], scalars, settings)
+        pointers = [x, *[y, vector, vector] * 2, out, x, y, y, torch.float32]
+        self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], scalars, settings)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    """`x @ weight.T + bias`. The ReLU goes only with a bias."""
     if bias is None:
         return torch.mm(x, weight.t())
-    return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.t())
+    if relu:
+        return compat.addmm_relu(bias, x, weight.t())
+    return torch.addmm(bias, x, weight.t())
 
 
-def input_grad(d_out: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+def input_grad(grad_output: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`grad_output @ weight`, added in place to `onto` if there is one."""
     if onto is None:
-        return torch.mm(d_out, weight)
-    return onto.addmm_(d_out, weight) if onto.dtype == weight.dtype else onto.add_(torch.mm(d_out, weight))
+        return torch.mm(grad_output, weight)
+    if onto.dtype == weight.dtype:
+        return onto.addmm_(grad_output, weight)
+    return onto.add_(torch.mm(grad_output, weight))
 
 
-def weight_grad(d_out: Tensor, x: Tensor) -> Tensor:
-    return torch.mm(d_out.t(), x) if x.dtype == torch.float32 else torch.mm(d_out.t(), x, out_dtype=torch.float32)
+def weight_grad(grad_output: Tensor, x: Tensor) -> Tensor:
+    """`grad_output.T @ x`, in float32."""
+    if x.dtype == torch.float32:
+        return torch.mm(grad_output.t(), x)
+    return torch.mm(grad_output.t(), x, out_dtype=torch.float32)

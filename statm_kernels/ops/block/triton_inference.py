@@ -1,126 +1,208 @@
-"""The inference kernel. A program takes one sample through any number of steps.
+"""The inference kernel: the whole block, in every variant. A program takes one sample through any number of steps.
 
-Each stage wants another layout, so they meet in `scratch`. It stays in cache, and only the program's own threads need
-a barrier. A sample's scratch holds six [N, H, E] frames (the spatial q, k and v, the temporal q, and the attentions'
-outputs), three [N, D] inputs of products, and the MLP's hidden units.
+The slots `x` stay in registers. Matmuls and attention each want another layout over the threads, so they pass their
+operands through `scratch`, with a barrier between them. It stays in cache, and no other program touches it. A sample's
+scratch holds, in order:
+
+- six [N, H, E] frames: the spatial q, k and v, the temporal q, and the outputs of space and time;
+- three [N, D] inputs of matmuls, of which only the first is used unless the norms come first;
+- the MLP's hidden units, [N, hidden].
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from statm_kernels.ops.time_space.triton_entries import Branch, Program, Ring, Source, StreamTile
 from statm_kernels.ops.time_space.triton_forward import attend_space_streamed, attend_streamed
 from statm_kernels.runtime.triton_common import dense_view, dot, load_vector, standardise, store
 
-# What becomes of a product.
-_RETURN, _PROJECT, _RECTIFY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+SCRATCH_FRAMES = tl.constexpr(6)
+SCRATCH_INPUTS = tl.constexpr(3)
+
+# The input projection's blocks of rows. The first four go to the scratch's frames of the same numbers.
+_Q = tl.constexpr(0)
+_K = tl.constexpr(1)
+_V = tl.constexpr(2)
+_Q_TIME = tl.constexpr(3)
+_K_TIME = tl.constexpr(4)
+_V_TIME = tl.constexpr(5)
+# The scratch's last two frames.
+_ATTENDED_SPACE = tl.constexpr(4)
+_ATTENDED_TIME = tl.constexpr(5)
+
+# What `_matmul` does with its result.
+_RETURN = tl.constexpr(0)
+_STORE_PROJECTIONS = tl.constexpr(1)
+_STORE_RELU = tl.constexpr(2)
+
+
+class Linear(NamedTuple):
+    """Pointers to a linear layer's parameters."""
+
+    weight: tl.tensor
+    bias: tl.tensor
+
+
+class ProjectionTargets(NamedTuple):
+    """Where the input projection's blocks go: the temporal key and value straight into the ring."""
+
+    scratch: tl.tensor
+    k_time: tl.tensor
+    v_time: tl.tensor
 
 
 @triton.jit
 def rollout_kernel(
     keys: tl.tensor, values: tl.tensor, scratch: tl.tensor, clip: tl.tensor, out: tl.tensor, counts: tl.tensor,
     slot_mask: tl.tensor,
-    in_weight: tl.tensor, in_bias: tl.tensor, space_weight: tl.tensor, space_bias: tl.tensor, time_weight: tl.tensor,
-    time_bias: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
-    space_gain: tl.tensor, space_shift: tl.tensor, mlp_gain: tl.tensor, mlp_shift: tl.tensor, time_gain: tl.tensor,
-    time_shift: tl.tensor, memory_gain: tl.tensor, memory_shift: tl.tensor,
+    # The `Weights`.
+    in_weight: tl.tensor, in_bias: tl.tensor,
+    space_weight: tl.tensor, space_bias: tl.tensor, time_weight: tl.tensor, time_bias: tl.tensor,
+    up_weight: tl.tensor, up_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
+    space_norm_weight: tl.tensor, space_norm_bias: tl.tensor, mlp_norm_weight: tl.tensor, mlp_norm_bias: tl.tensor,
+    time_norm_weight: tl.tensor, time_norm_bias: tl.tensor, memory_norm_weight: tl.tensor, memory_norm_bias: tl.tensor,
     clip_strides: tl.tuple,
     frames: tl.tensor, steps: tl.tensor, length: tl.tensor, scale: tl.tensor, eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Observe `clip`, [B, frames, N, D], and predict `out`, [B, steps, N, D]. The ring is updated in place."""
     sample = tl.program_id(0).to(tl.int64)
-    slot, column = tl.arange(0, s.all_rows)[:, None], tl.arange(0, s.dim_columns)[None, :]
+    sample_stride, frame_stride, slot_stride = clip_strides
+    slot = tl.arange(0, s.padded_slots)[:, None]
+    column = tl.arange(0, s.padded_dim)[None, :]
     inside = (slot < s.slots) & (column < s.dim)
-    frame_size: tl.constexpr = s.slots * s.qkv
-    keys, values = keys + sample * length * frame_size, values + sample * length * frame_size
-    scratch += sample * (6 * frame_size + s.slots * (3 * s.dim + s.hidden))
-    inputs = scratch + 6 * frame_size
-    hidden, cells = inputs + 3 * s.slots * s.dim, inputs + slot * s.dim + column
-    count = tl.maximum(tl.load(counts + sample), 0)
-    x = tl.zeros((s.all_rows, s.dim_columns), tl.float32)
 
+    frame_size: tl.constexpr = s.slots * s.qkv_dim
+    input_size: tl.constexpr = s.slots * s.dim
+    keys += sample * length * frame_size
+    values += sample * length * frame_size
+    scratch += sample * (SCRATCH_FRAMES * frame_size + SCRATCH_INPUTS * input_size + s.slots * s.hidden)
+    inputs = scratch + SCRATCH_FRAMES * frame_size
+    hidden = inputs + SCRATCH_INPUTS * input_size
+    input_cells = inputs + slot * s.dim + column
+    count = tl.maximum(tl.load(counts + sample), 0)
+    x = tl.zeros((s.padded_slots, s.padded_dim), tl.float32)
+
+    # Frames that the ring would forget before the first prediction are skipped.
     # Hoisted out of this loop, the addresses of all the weights would not fit in registers.
     for t in tl.range(tl.maximum(frames - length, 0), frames + steps - 1, disable_licm=True):
-        if t < frames:
-            frame = clip + sample * clip_strides[0] + t * clip_strides[1]
-            x = tl.load(frame + slot * clip_strides[2] + column, inside, other=0.0).to(tl.float32)
+        if t < frames:  # otherwise `x` is the last prediction
+            frame = clip + sample * sample_stride + t * frame_stride
+            x = tl.load(frame + slot * slot_stride + column, inside, other=0.0).to(tl.float32)
+
+        # Project, and add the frame to the ring.
         if s.pre_norm:
-            tl.store(cells, _norm(x, space_gain, space_shift, eps, s), inside)
-            tl.store(cells + s.slots * s.dim, _norm(x, time_gain, time_shift, eps, s), inside)
-            tl.store(cells + 2 * s.slots * s.dim, _norm(x, memory_gain, memory_shift, eps, s), inside)
+            tl.store(input_cells, _norm(x, space_norm_weight, space_norm_bias, eps, s), inside)
+            tl.store(input_cells + input_size, _norm(x, time_norm_weight, time_norm_bias, eps, s), inside)
+            tl.store(input_cells + 2 * input_size, _norm(x, memory_norm_weight, memory_norm_bias, eps, s), inside)
         else:
-            tl.store(cells, x, inside)
+            tl.store(input_cells, x, inside)
         tl.debug_barrier()
         newest = (count + t) % length * frame_size
         predicts = t >= frames - 1  # earlier frames are only remembered
-        blocks = tl.where(predicts, 0, 4), 6, (scratch, keys + newest, values + newest)
-        _linear(inputs, s.dim, in_weight, in_bias, s.qkv, blocks, _PROJECT, s)
+        first_block = tl.where(predicts, _Q, _K_TIME)
+        targets = ProjectionTargets(scratch, keys + newest, values + newest)
+        in_proj = Linear(in_weight, in_bias)
+        _matmul(inputs, in_proj, s.dim, s.qkv_dim, first_block, _V_TIME + 1, _STORE_PROJECTIONS, targets, s)
         tl.debug_barrier()
+
         if predicts:
-            ring = tl.minimum(count + t + 1, length).to(tl.int32), 0, length
+            ring = Ring(filled=tl.minimum(count + t + 1, length).to(tl.int32), newest=0, length=length)
             _attend(scratch, keys, values, ring, slot_mask + sample * s.slots, scale, s)
             tl.debug_barrier()
-            space = _linear(scratch + 4 * frame_size, s.qkv, space_weight, space_bias, s.dim, (0, 1), _RETURN, s)
-            time = _linear(scratch + 5 * frame_size, s.qkv, time_weight, time_bias, s.dim, (0, 1), _RETURN, s)
+            attended_space = scratch + _ATTENDED_SPACE * frame_size
+            space = _linear(attended_space, Linear(space_weight, space_bias), s.qkv_dim, s)
+            attended_time = scratch + _ATTENDED_TIME * frame_size
+            time = _linear(attended_time, Linear(time_weight, time_bias), s.qkv_dim, s)
             if s.pre_norm:
                 x = x * (1 if s.single_residual else 2) + space + time
             elif s.single_residual:
-                x = _norm(x + space + time, space_gain, space_shift, eps, s)
+                x = _norm(x + space + time, space_norm_weight, space_norm_bias, eps, s)
             else:
-                from_space = _norm(x + space, space_gain, space_shift, eps, s)
-                x = from_space + _norm(x + time, time_gain, time_shift, eps, s)
-            tl.store(cells, _norm(x, mlp_gain, mlp_shift, eps, s) if s.pre_norm else x, inside)
+                from_space = _norm(x + space, space_norm_weight, space_norm_bias, eps, s)
+                x = from_space + _norm(x + time, time_norm_weight, time_norm_bias, eps, s)
+
+            # The MLP.
+            tl.store(input_cells, _norm(x, mlp_norm_weight, mlp_norm_bias, eps, s) if s.pre_norm else x, inside)
             tl.debug_barrier()
-            _linear(inputs, s.dim, up_weight, up_bias, s.hidden, (0, 1, hidden), _RECTIFY, s)
+            up = Linear(up_weight, up_bias)
+            _matmul(inputs, up, s.dim, s.hidden, first_block=0, end_block=1, epilogue=_STORE_RELU, target=hidden, s=s)
             tl.debug_barrier()
-            x += _linear(hidden, s.hidden, down_weight, down_bias, s.dim, (0, 1), _RETURN, s)
+            x += _linear(hidden, Linear(down_weight, down_bias), s.hidden, s)
             if not s.pre_norm:
-                x = _norm(x, mlp_gain, mlp_shift, eps, s)
+                x = _norm(x, mlp_norm_weight, mlp_norm_bias, eps, s)
+
             # Rounded before it is fed back, so that a rollout equals its steps.
             predicted = x.to(out.dtype.element_ty)
-            tl.store(out + ((sample * steps + t - (frames - 1)) * s.slots + slot) * s.dim + column, predicted, inside)
+            out_frame = sample * steps + t - (frames - 1)
+            tl.store(out + (out_frame * s.slots + slot) * s.dim + column, predicted, inside)
             x = predicted.to(tl.float32)
     tl.debug_barrier()  # every thread has read the count
     tl.store(counts + sample, count + frames + steps - 1)
 
 
 @triton.jit
-def _norm(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, s.dim_columns)[None, :]
-    return standardise(x, column, s.dim, eps)[0] * load_vector(gain, column, s.dim) + load_vector(shift, column, s.dim)
+def _norm(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, s.padded_dim)[None, :]
+    x_hat, _ = standardise(x, column, s.dim, eps)
+    return x_hat * load_vector(weight, column, s.dim) + load_vector(bias, column, s.dim)
 
 
 @triton.jit
-def _linear(
-    source: tl.tensor, size: tl.constexpr, weight: tl.tensor, bias: tl.tensor, rows: tl.constexpr, blocks: tl.tuple,
-    ending: tl.constexpr, s: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[N, size] at `source` times blocks of `rows` rows of a weight. `blocks` is the first, the end and the targets.
+def _linear(source: tl.tensor, layer: Linear, in_features: tl.constexpr, s: tl.constexpr) -> tl.tensor:
+    """Apply a layer with D outputs to the [N, in_features] at `source`."""
+    return _matmul(source, layer, in_features, s.dim, first_block=0, end_block=1, epilogue=_RETURN, target=None, s=s)
 
-    It is one flat loop, so that the pipeline of weights does not drain between tiles.
+
+@triton.jit
+def _matmul(
+    source: tl.tensor,
+    layer: Linear,
+    in_features: tl.constexpr,
+    block_rows: tl.constexpr,
+    first_block: tl.tensor,
+    end_block: tl.constexpr,
+    epilogue: tl.constexpr,
+    target: tl.tensor,
+    s: tl.constexpr,
+) -> tl.tensor:
+    """Apply some blocks of a layer, each of `block_rows` outputs, to the [N, in_features] at `source`.
+
+    A block is cut into tiles of `s.padded_dim` outputs, and a tile is summed over chunks of `s.inner` inputs. All three
+    are one flat loop, so that the pipeline of weights does not drain between tiles. Returns the last tile.
+
+    `target` is `ProjectionTargets` for `_STORE_PROJECTIONS`, and a pointer for `_STORE_RELU`.
     """
-    tiles: tl.constexpr = (rows + s.dim_columns - 1) // s.dim_columns
-    chunks: tl.constexpr = (size + s.inner - 1) // s.inner
-    slot = tl.arange(0, s.all_rows)[:, None]
-    total = tl.zeros((s.dim_columns, s.all_rows), tl.float32)
-    for index in tl.range(blocks[0] * tiles * chunks, blocks[1] * tiles * chunks, num_stages=s.stages):
-        block, chunk = index // (tiles * chunks), index % chunks
-        row = index // chunks % tiles * s.dim_columns + tl.arange(0, s.dim_columns)
+    tiles: tl.constexpr = (block_rows + s.padded_dim - 1) // s.padded_dim
+    chunks: tl.constexpr = (in_features + s.inner - 1) // s.inner
+    slot = tl.arange(0, s.padded_slots)[:, None]
+    total = tl.zeros((s.padded_dim, s.padded_slots), tl.float32)
+    for index in tl.range(first_block * tiles * chunks, end_block * tiles * chunks, num_stages=s.stages):
+        block = index // (tiles * chunks)
+        chunk = index % chunks
+        row = index // chunks % tiles * s.padded_dim + tl.arange(0, s.padded_dim)
         column = chunk * s.inner + tl.arange(0, s.inner)[None, :]
-        # With norms first, blocks 0 to 2, block 3, and blocks 4 and 5 each have an input of their own.
-        skip = tl.minimum(tl.maximum(block - 2, 0), 2) * (s.slots * size) if s.pre_norm and ending == _PROJECT else 0
-        x = tl.load(source + skip + slot * size + column, (slot < s.slots) & (column < size), other=0.0)
-        tile = tl.load(
-            weight + (block * rows + row[:, None]) * size + column, (row[:, None] < rows) & (column < size), other=0.0
-        )
-        start = load_vector(bias + block * rows, row[:, None], rows)
-        total = tl.where(chunk == 0, start, total) + dot(tile, tl.trans(x), s)
-        if ending != _RETURN and chunk == chunks - 1:
-            if ending == _PROJECT:  # blocks 4 and 5 go straight into the ring
-                ring = tl.where(block == 4, blocks[2][1], blocks[2][2])
-                target, result = tl.where(block < 4, blocks[2][0] + block * (s.slots * rows), ring), total
+        block_source = source
+        if s.pre_norm and epilogue == _STORE_PROJECTIONS:
+            # Space reads the first input, the temporal query the second, and the temporal key and value the third.
+            block_source += tl.minimum(tl.maximum(block - _V, 0), 2) * (s.slots * in_features)
+        x = tl.load(block_source + slot * in_features + column, (slot < s.slots) & (column < in_features), other=0.0)
+        weight_cells = layer.weight + (block * block_rows + row[:, None]) * in_features + column
+        weight = tl.load(weight_cells, (row[:, None] < block_rows) & (column < in_features), other=0.0)
+        bias = load_vector(layer.bias + block * block_rows, row[:, None], block_rows)
+        total = tl.where(chunk == 0, bias, total) + dot(weight, tl.trans(x), s)
+        if epilogue != _RETURN and chunk == chunks - 1:
+            if epilogue == _STORE_PROJECTIONS:
+                in_ring = tl.where(block == _K_TIME, target.k_time, target.v_time)
+                pointer = tl.where(block < _K_TIME, target.scratch + block * (s.slots * block_rows), in_ring)
+                result = total
             else:
-                target, result = blocks[2], tl.where(total < 0, 0.0, total)
-            tl.store(target + slot * rows + row[None, :], tl.trans(result), (slot < s.slots) & (row[None, :] < rows))
+                pointer = target
+                result = tl.where(total < 0, 0.0, total)
+            cells = pointer + slot * block_rows + row[None, :]
+            tl.store(cells, tl.trans(result), (slot < s.slots) & (row[None, :] < block_rows))
     return tl.trans(total)
 
 
@@ -129,28 +211,34 @@ def _attend(
     scratch: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    ring: tl.tuple,
+    ring: Ring,
     slot_mask: tl.tensor,
     scale: tl.tensor,
     s: tl.constexpr,
 ) -> None:
-    """The op's own device functions, on rows that run over slots and heads together."""
-    frame_size: tl.constexpr = s.slots * s.qkv
-    column = tl.arange(0, s.columns)[None, :]
-    for first in range(0, s.slots * s.heads, s.rows):
-        row = first + tl.arange(0, s.rows)[:, None]
-        slot, head = row // s.heads, row % s.heads
-        context, indices = (0, head, slot_mask, scale), (row * 0, slot, column)
-        q, k = dense_view(scratch, 0, head, 1, s), dense_view(scratch + frame_size, 0, head, 1, s)
-        v, q_time = (
-            dense_view(scratch + 2 * frame_size, 0, head, 1, s),
-            dense_view(scratch + 3 * frame_size, 0, head, 1, s),
+    """Attend in space and time with the op's own device functions, on rows that run over slots and heads together.
+
+    The pointers are already at this program's sample, so the sample is 0 here.
+    """
+    frame_size: tl.constexpr = s.slots * s.qkv_dim
+    column = tl.arange(0, s.padded_head_dim)[None, :]
+    for first_row in range(0, s.slots * s.heads, s.rows):
+        row = first_row + tl.arange(0, s.rows)[:, None]
+        slot = row // s.heads
+        head = row % s.heads
+        program = Program(sample=0, head=head, slot_mask=slot_mask, scale=scale, dropout=None, window=None)
+        tile = StreamTile(split=row * 0, slot=slot, column=column)
+        q = dense_view(scratch + _Q * frame_size, 0, head, 1, s)
+        k = dense_view(scratch + _K * frame_size, 0, head, 1, s)
+        v = dense_view(scratch + _V * frame_size, 0, head, 1, s)
+        past = Branch(
+            query=dense_view(scratch + _Q_TIME * frame_size, 0, head, 1, s),
+            key=Source(dense_view(keys, 0, head, 1, s), ages=None),
+            value=Source(dense_view(values, 0, head, 1, s), ages=None),
+            ring=ring,
         )
-        key_view, value_view = dense_view(keys, 0, head, 1, s), dense_view(values, 0, head, 1, s)
-        space = attend_space_streamed(context, q, indices, k, v, s)
-        time, _ = attend_streamed(
-            context, q_time, indices, (key_view, key_view), (value_view, value_view), ring, True, s
-        )
-        inside = (slot < s.slots) & (column < s.width)
-        store(dense_view(scratch + 4 * frame_size, 0, head, 1, s), 0, slot, column, inside, space)
-        store(dense_view(scratch + 5 * frame_size, 0, head, 1, s), 0, slot, column, inside, time)
+        space = attend_space_streamed(program, q, k, v, tile, s)
+        time, _ = attend_streamed(program, past, tile, in_time=True, s=s)
+        inside = (slot < s.slots) & (column < s.head_dim)
+        store(dense_view(scratch + _ATTENDED_SPACE * frame_size, 0, head, 1, s), 0, slot, column, inside, space)
+        store(dense_view(scratch + _ATTENDED_TIME * frame_size, 0, head, 1, s), 0, slot, column, inside, time)

@@ -1,222 +1,246 @@
-"""The kernels. A program takes a tile of consecutive rows, whatever groups they belong to, of one head.
+"""The Triton kernels of ragged attention, in which each group of queries attends to its own group of keys.
 
-Those groups' rows on the other side are consecutive too, so the program walks over them under a block-diagonal mask.
-Tiny groups thus fill a tile together, a large one is spread over programs, and the grid needs no offset on the host.
+A program takes a tile of consecutive rows of one head, whatever groups they belong to, and writes one chunk of
+head_dim. Those groups' rows on the other side are consecutive too, so the program walks over them under a
+block-diagonal mask. Tiny groups thus fill a tile together, a large one is spread over programs, and the grid needs no
+offset on the host.
+
+The maths is FlashAttention's: an online softmax forward, which saves each query's log-sum-exp, and weights that are
+computed again backward. `delta` is a query's sum of weight * grad_weight.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dot, dropout_factor
+from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, Dropout, Rows, dot, dropout_factor, load_rows
+
+
+class Partners(NamedTuple):
+    """The rows on the other side that a tile's rows see: keys for queries, and queries for keys."""
+
+    first: tl.tensor  # [tile, 1]: where each row's group starts there
+    end: tl.tensor
+    tile_first: tl.tensor  # the same over the whole tile
+    tile_end: tl.tensor
+
+
+class Side(NamedTuple):
+    """A tile of one side in the backward pass: queries with the output's gradient, or keys with their values."""
+
+    for_logits: Rows
+    for_grad_weights: Rows
 
 
 @triton.jit
 def _locate(rows: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    """The program's head, rows, which of them exist, and the columns that it writes."""
+    """The program's head, its rows, which of them exist, and the columns that it writes."""
     program = tl.program_id(0)
     row = program // (s.chunks * s.heads) * s.tile + tl.arange(0, s.tile)[:, None]
     column = program % s.chunks * s.chunk + tl.arange(0, s.chunk)[None, :]
-    return program // s.chunks % s.heads, row, row < rows, column
+    head = program // s.chunks % s.heads
+    return head, row, row < rows, column
 
 
 @triton.jit
 def _partners(
-    row: tl.tensor, exists: tl.tensor, own: tl.tensor, other: tl.tensor, groups: tl.tensor, others: tl.tensor
-) -> tl.tuple:
-    """For each row, where its group starts and ends on the other side; then the same for the whole tile."""
-    group, span = tl.zeros_like(row), groups
-    while span > 1:  # finds the last group that starts at or before the row
-        middle = group + span // 2
-        group = tl.where(tl.load(own + middle) <= row, middle, group)
-        span -= span // 2
+    row: tl.tensor,
+    exists: tl.tensor,
+    own_offsets: tl.tensor,
+    other_offsets: tl.tensor,
+    groups: tl.tensor,
+    other_rows: tl.tensor,
+) -> Partners:
+    # A binary search for the last group that starts at or before the row.
+    group = tl.zeros_like(row)
+    candidates = groups
+    while candidates > 1:
+        middle = group + candidates // 2
+        group = tl.where(tl.load(own_offsets + middle) <= row, middle, group)
+        candidates -= candidates // 2
     exists &= groups > 0
-    first = _within(tl.load(other + group, exists, other=others), others)
-    end = _within(tl.load(other + group + 1, exists, other=0), others)
-    return first, end, tl.min(first), tl.max(end)
+    first = _clamp(tl.load(other_offsets + group, exists, other=other_rows), other_rows)
+    end = _clamp(tl.load(other_offsets + group + 1, exists, other=0), other_rows)
+    return Partners(first, end, tile_first=tl.min(first), tile_end=tl.max(end))
 
 
 @triton.jit
-def _within(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def _clamp(offset: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(offset, 0), rows).to(tl.int32)
 
 
 @triton.jit
-def _rows(pointer: tl.tensor, strides: tl.tuple, head: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    return pointer + head * strides[1] + row * strides[0], exists
+def _same_group(partners: Partners, other_row: tl.tensor) -> tl.tensor:
+    return (partners.first <= other_row) & (other_row < partners.end)
 
 
 @triton.jit
-def _dense_rows(pointer: tl.tensor, head: tl.tensor, row: tl.tensor, exists: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    return pointer + (row.to(tl.int64) * s.heads + head) * s.width, exists
+def _rows(pointer: tl.tensor, strides: tl.tuple, head: tl.tensor, row: tl.tensor, exists: tl.tensor) -> Rows:
+    row_stride, head_stride = strides
+    return Rows(pointer + head * head_stride + row * row_stride, exists)
 
 
 @triton.jit
-def _load(rows: tl.tuple, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    return tl.load(rows[0] + column, rows[1] & (column < s.width), other=0.0)
+def _dense_rows(pointer: tl.tensor, head: tl.tensor, row: tl.tensor, exists: tl.tensor, s: tl.constexpr) -> Rows:
+    return Rows(pointer + (row.to(tl.int64) * s.heads + head) * s.head_dim, exists)
 
 
 @triton.jit
-def _store(rows: tl.tuple, column: tl.tensor, x: tl.tensor, s: tl.constexpr) -> None:
-    tl.store(rows[0] + column, x, rows[1] & (column < s.width))
+def _store(rows: Rows, column: tl.tensor, x: tl.tensor, s: tl.constexpr) -> None:
+    tl.store(rows.pointers + column, x, rows.exist & (column < s.head_dim))
 
 
 @triton.jit
 def _finite(x: tl.tensor) -> tl.tensor:
-    """A weight of zero would not keep one group's NaN from the others in the tile."""
+    """Zero what is not finite. A weight of zero would not keep one group's NaN from the others in the tile."""
     return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, tl.zeros_like(x))
 
 
 @triton.jit
-def _products(left: tl.tuple, right: tl.tuple, s: tl.constexpr) -> tl.tensor:
-    """[left rows, right rows], over all columns. Whole rows would not fit in registers."""
-    products = tl.zeros((s.tile, s.tile), tl.float32)
-    for start in range(0, s.width, s.inner):
+def _dot_rows(left: Rows, right: Rows, s: tl.constexpr) -> tl.tensor:
+    """`left @ right.T`, some columns at a time. Whole rows would not fit in registers."""
+    dots = tl.zeros((s.tile, s.tile), tl.float32)
+    for start in range(0, s.head_dim, s.inner):
         column = start + tl.arange(0, s.inner)[None, :]
-        products += dot(_load(left, column, s), tl.trans(_load(right, column, s)), s)
-    return products
+        dots += dot(load_rows(left, column, s.head_dim), tl.trans(load_rows(right, column, s.head_dim)), s)
+    return dots
 
 
 @triton.jit
-def _kept(dropout: tl.tuple, head: tl.tensor, query: tl.tensor, key: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    return dropout_factor(dropout, query * s.heads + head, 2 * key) if s.dropping else 1.0
+def _weight_dropout(dropout: Dropout, head: tl.tensor, query: tl.tensor, key: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    return dropout_factor(dropout, query * s.heads + head, 2 * key) if s.has_dropout else 1.0
 
 
 @triton.jit
 def forward_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    q_offsets: tl.tensor,
-    k_offsets: tl.tensor,
-    seed: tl.tensor,
-    out: tl.tensor,
-    log_totals: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    groups: tl.tensor,
-    scale: tl.tensor,
-    threshold: tl.tensor,
-    gain: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, seed: tl.tensor,
+    out: tl.tensor, logsumexps: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    queries: tl.tensor, keys: tl.tensor, groups: tl.tensor,
+    scale: tl.tensor, dropout_threshold: tl.tensor, dropout_rescale: tl.tensor,
     s: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
+    """Write `out`, and in training the base-2 `logsumexps`, [queries, H]."""
     head, query, exists, column = _locate(queries, s)
-    first, end, start, stop = _partners(query, exists, q_offsets, k_offsets, groups, keys)
+    dropout = Dropout(seed, dropout_threshold, dropout_rescale)
+    partners = _partners(query, exists, q_offsets, k_offsets, groups, keys)
     query_rows = _rows(q, q_strides, head, query, exists)
-    top, total = tl.full((s.tile, 1), LOWEST, tl.float32), tl.zeros((s.tile, 1), tl.float32)
-    sums = tl.zeros((s.tile, s.chunk), tl.float32)
-    for step in range(start, stop, s.tile):
-        down, across = step + tl.arange(0, s.tile)[:, None], step + tl.arange(0, s.tile)[None, :]
-        values = _load(_rows(v, v_strides, head, down, down < stop), column, s)
+    max_logit = tl.full((s.tile, 1), LOWEST, tl.float32)
+    weight_sum = tl.zeros((s.tile, 1), tl.float32)
+    value_sum = tl.zeros((s.tile, s.chunk), tl.float32)
+    for start in range(partners.tile_first, partners.tile_end, s.tile):
+        key_down = start + tl.arange(0, s.tile)[:, None]
+        key_across = start + tl.arange(0, s.tile)[None, :]
+        key_exists = key_down < partners.tile_end
+        values = load_rows(_rows(v, v_strides, head, key_down, key_exists), column, s.head_dim)
         # NaN for a key whose value is not finite, and otherwise 0. Through its logit it reaches its own group alone.
         poison = tl.sum(values.to(tl.float32) * 0.0, 1)[None, :]
-        logits = _products(query_rows, _rows(k, k_strides, head, down, down < stop), s) * (scale * LOG2_E) + poison
-        logits = tl.where((first <= across) & (across < end), logits, float("-inf"))
-        higher = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
-        weights, decay = tl.exp2(logits - higher), tl.exp2(top - higher)
-        top, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)
-        sums = sums * decay + dot(weights * _kept((seed, threshold, gain), head, query, across, s), _finite(values), s)
-    total = tl.where(total == 0, 1.0, total)
-    _store(_dense_rows(out, head, query, exists, s), column, sums / total, s)
+        key_rows = _rows(k, k_strides, head, key_down, key_exists)
+        logits = _dot_rows(query_rows, key_rows, s) * (scale * LOG2_E) + poison
+        logits = tl.where(_same_group(partners, key_across), logits, float("-inf"))
+
+        new_max = tl.maximum(max_logit, tl.max(logits, 1, keep_dims=True))
+        weights = tl.exp2(logits - new_max)
+        decay = tl.exp2(max_logit - new_max)
+        max_logit = new_max
+        weight_sum = weight_sum * decay + tl.sum(weights, 1, keep_dims=True)
+        value_sum *= decay
+        weights *= _weight_dropout(dropout, head, query, key_across, s)
+        value_sum += dot(weights, _finite(values), s)
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
+    _store(_dense_rows(out, head, query, exists, s), column, value_sum / weight_sum, s)
     if s.training:
         writes = exists & (tl.program_id(0) % s.chunks == 0)
-        tl.store(log_totals + query.to(tl.int64) * s.heads + head, top + tl.log2(total), writes)
+        tl.store(logsumexps + query.to(tl.int64) * s.heads + head, max_logit + tl.log2(weight_sum), writes)
 
 
 @triton.jit
-def _weights(
-    pairs: tl.tuple, log_total: tl.tensor, visible: tl.tensor, kept: tl.tensor, scale: tl.tensor, s: tl.constexpr
+def _weights_and_grads(
+    own: Side,
+    other: Side,
+    logsumexp: tl.tensor,
+    visible: tl.tensor,
+    dropped: tl.tensor,
+    scale: tl.tensor,
+    s: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax and its incoming gradient. `pairs` are the rows of q and k, then of d_out and v, in either order."""
-    weights = tl.exp2(_products(pairs[0], pairs[1], s) * (scale * LOG2_E) - log_total)
-    return tl.where(visible, weights, 0.0), tl.where(visible, _products(pairs[2], pairs[3], s) * kept, 0.0)
+    """The softmax's weights and their gradients, as [own rows, other rows]. `dropped` is dropout's factor."""
+    weights = tl.exp2(_dot_rows(own.for_logits, other.for_logits, s) * (scale * LOG2_E) - logsumexp)
+    weights = tl.where(visible, weights, 0.0)
+    grad_weights = _dot_rows(own.for_grad_weights, other.for_grad_weights, s) * dropped
+    return weights, tl.where(visible, grad_weights, 0.0)
 
 
 @triton.jit
 def query_grad_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    q_offsets: tl.tensor,
-    k_offsets: tl.tensor,
-    seed: tl.tensor,
-    d_out: tl.tensor,
-    log_totals: tl.tensor,
-    means: tl.tensor,
-    d_q: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    groups: tl.tensor,
-    scale: tl.tensor,
-    threshold: tl.tensor,
-    gain: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, seed: tl.tensor,
+    grad_output: tl.tensor, logsumexps: tl.tensor, deltas: tl.tensor, grad_q: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    queries: tl.tensor, keys: tl.tensor, groups: tl.tensor,
+    scale: tl.tensor, dropout_threshold: tl.tensor, dropout_rescale: tl.tensor,
     s: tl.constexpr,
-) -> None:
-    """Also writes each query's weighted mean of its weights' gradients, for `key_grad_kernel`."""
+) -> None:  # fmt: skip
+    """Write `grad_q`, and `deltas` for `key_grad_kernel`. A first pass over the keys finds delta."""
     head, query, exists, column = _locate(queries, s)
-    first, end, start, stop = _partners(query, exists, q_offsets, k_offsets, groups, keys)
-    query_rows, grad_rows = _rows(q, q_strides, head, query, exists), _dense_rows(d_out, head, query, exists, s)
-    place = query.to(tl.int64) * s.heads + head
-    log_total = tl.load(log_totals + place, exists, other=0.0)
-    mean, sums = tl.zeros((s.tile, 1), tl.float32), tl.zeros((s.tile, s.chunk), tl.float32)
-    for knows_mean in tl.static_range(2):
-        for step in range(start, stop, s.tile):
-            down, across = step + tl.arange(0, s.tile)[:, None], step + tl.arange(0, s.tile)[None, :]
-            key_rows, visible = _rows(k, k_strides, head, down, down < stop), (first <= across) & (across < end)
-            pairs = query_rows, key_rows, grad_rows, _rows(v, v_strides, head, down, down < stop)
-            kept = _kept((seed, threshold, gain), head, query, across, s)
-            weights, d_weights = _weights(pairs, log_total, visible, kept, scale, s)
-            if knows_mean:
-                sums += dot(weights * (d_weights - mean), _finite(_load(key_rows, column, s)), s)
+    dropout = Dropout(seed, dropout_threshold, dropout_rescale)
+    partners = _partners(query, exists, q_offsets, k_offsets, groups, keys)
+    query_side = Side(_rows(q, q_strides, head, query, exists), _dense_rows(grad_output, head, query, exists, s))
+    query_offset = query.to(tl.int64) * s.heads + head
+    logsumexp = tl.load(logsumexps + query_offset, exists, other=0.0)
+    delta = tl.zeros((s.tile, 1), tl.float32)
+    query_sums = tl.zeros((s.tile, s.chunk), tl.float32)
+    for knows_delta in tl.static_range(2):
+        for start in range(partners.tile_first, partners.tile_end, s.tile):
+            key_down = start + tl.arange(0, s.tile)[:, None]
+            key_across = start + tl.arange(0, s.tile)[None, :]
+            key_exists = key_down < partners.tile_end
+            key_rows = _rows(k, k_strides, head, key_down, key_exists)
+            visible = _same_group(partners, key_across)
+            key_side = Side(key_rows, _rows(v, v_strides, head, key_down, key_exists))
+            dropped = _weight_dropout(dropout, head, query, key_across, s)
+            weights, grad_weights = _weights_and_grads(query_side, key_side, logsumexp, visible, dropped, scale, s)
+            if knows_delta:
+                grad_logits = weights * (grad_weights - delta)
+                query_sums += dot(grad_logits, _finite(load_rows(key_rows, column, s.head_dim)), s)
             else:
-                mean += tl.sum(weights * d_weights, 1, keep_dims=True)
-    _store(_dense_rows(d_q, head, query, exists, s), column, sums * scale, s)
-    tl.store(means + place, mean, exists & (tl.program_id(0) % s.chunks == 0))
+                delta += tl.sum(weights * grad_weights, 1, keep_dims=True)
+    _store(_dense_rows(grad_q, head, query, exists, s), column, query_sums * scale, s)
+    tl.store(deltas + query_offset, delta, exists & (tl.program_id(0) % s.chunks == 0))
 
 
 @triton.jit
 def key_grad_kernel(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    q_offsets: tl.tensor,
-    k_offsets: tl.tensor,
-    seed: tl.tensor,
-    d_out: tl.tensor,
-    log_totals: tl.tensor,
-    means: tl.tensor,
-    d_k: tl.tensor,
-    d_v: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    groups: tl.tensor,
-    scale: tl.tensor,
-    threshold: tl.tensor,
-    gain: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor, seed: tl.tensor,
+    grad_output: tl.tensor, logsumexps: tl.tensor, deltas: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    queries: tl.tensor, keys: tl.tensor, groups: tl.tensor,
+    scale: tl.tensor, dropout_threshold: tl.tensor, dropout_rescale: tl.tensor,
     s: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
+    """Write `grad_k` and `grad_v`. Here a program's rows are keys, and it walks over their queries."""
     head, key, exists, column = _locate(keys, s)
-    first, end, start, stop = _partners(key, exists, k_offsets, q_offsets, groups, queries)
-    key_rows, value_rows = _rows(k, k_strides, head, key, exists), _rows(v, v_strides, head, key, exists)
-    key_sums, value_sums = tl.zeros((s.tile, s.chunk), tl.float32), tl.zeros((s.tile, s.chunk), tl.float32)
-    for step in range(start, stop, s.tile):
-        down, across = step + tl.arange(0, s.tile)[:, None], step + tl.arange(0, s.tile)[None, :]
-        query_rows = _rows(q, q_strides, head, down, down < stop)
-        grad_rows, place = _dense_rows(d_out, head, down, down < stop, s), across.to(tl.int64) * s.heads + head
-        log_total = tl.load(log_totals + place, across < stop, other=0.0)
-        mean = tl.load(means + place, across < stop, other=0.0)
-        visible, kept = (first <= across) & (across < end), _kept((seed, threshold, gain), head, across, key, s)
-        weights, d_weights = _weights((key_rows, query_rows, value_rows, grad_rows), log_total, visible, kept, scale, s)
-        key_sums += dot(tl.where(visible, weights * (d_weights - mean), 0.0), _finite(_load(query_rows, column, s)), s)
-        # The mean is NaN if the query's gradient was not finite.
-        value_sums += dot(tl.where(visible, weights * kept + mean * 0.0, 0.0), _finite(_load(grad_rows, column, s)), s)
-    _store(_dense_rows(d_k, head, key, exists, s), column, key_sums * scale, s)
-    _store(_dense_rows(d_v, head, key, exists, s), column, value_sums, s)
+    dropout = Dropout(seed, dropout_threshold, dropout_rescale)
+    partners = _partners(key, exists, k_offsets, q_offsets, groups, queries)
+    key_side = Side(_rows(k, k_strides, head, key, exists), _rows(v, v_strides, head, key, exists))
+    key_sums = tl.zeros((s.tile, s.chunk), tl.float32)
+    value_sums = tl.zeros((s.tile, s.chunk), tl.float32)
+    for start in range(partners.tile_first, partners.tile_end, s.tile):
+        query_down = start + tl.arange(0, s.tile)[:, None]
+        query_across = start + tl.arange(0, s.tile)[None, :]
+        query_rows = _rows(q, q_strides, head, query_down, query_down < partners.tile_end)
+        grad_rows = _dense_rows(grad_output, head, query_down, query_down < partners.tile_end, s)
+        query_offset = query_across.to(tl.int64) * s.heads + head
+        logsumexp = tl.load(logsumexps + query_offset, query_across < partners.tile_end, other=0.0)
+        delta = tl.load(deltas + query_offset, query_across < partners.tile_end, other=0.0)
+        visible = _same_group(partners, query_across)
+        dropped = _weight_dropout(dropout, head, query_across, key, s)
+        query_side = Side(query_rows, grad_rows)
+        weights, grad_weights = _weights_and_grads(key_side, query_side, logsumexp, visible, dropped, scale, s)
+        grad_logits = tl.where(visible, weights * (grad_weights - delta), 0.0)
+        key_sums += dot(grad_logits, _finite(load_rows(query_rows, column, s.head_dim)), s)
+        # Delta is NaN if the query's gradient was not finite, and so passes that on within the group.
+        weights = tl.where(visible, weights * dropped + delta * 0.0, 0.0)
+        value_sums += dot(weights, _finite(load_rows(grad_rows, column, s.head_dim)), s)
+    _store(_dense_rows(grad_k, head, key, exists, s), column, key_sums * scale, s)
+    _store(_dense_rows(grad_v, head, key, exists, s), column, value_sums, s)

@@ -1,113 +1,163 @@
-"""The kernels. A second, small kernel adds up the programs' results in a fixed order.
+"""The Triton kernels of slot attention.
+
+    shares[p, n]  = softmax over slots n of scale * k[p] . q[n]
+    weights[p, n] = shares[p, n] + weight_epsilon
+    out[n]        = sum_p weights[p, n] v[p] / (sum_p weights[p, n] + total_epsilon)
 
 A program takes a span of one sample's positions and a chunk of the columns. Wider rows would not fit in registers, so
-each chunk's program works out the softmax for itself, from cache. The norm's gain and shift are linear, so they are
-applied to the N queries and results, and never to the P positions.
+each chunk's program works out the softmax for itself, from cache. A second, small kernel adds up the programs' results
+in a fixed order.
+
+With `s.normed`, k and v are the layer norm of the features. The kernels only standardise these: the norm's weight and
+bias are linear, so they are applied to the N queries and results, and never to the P positions.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dot, load_vector
+from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, Rows, dot, load_rows, load_vector
+
+
+class Span(NamedTuple):
+    """One program's work."""
+
+    number: tl.tensor  # among the spans of all samples
+    sample: tl.tensor
+    first: tl.tensor  # position
+    end: tl.tensor
+    column: tl.tensor  # [1, chunk]
+    active: tl.tensor  # [slots]: those that compete
+
+
+class FoldedRows(NamedTuple):
+    """A row for each slot, with the norm folded in: row . norm(x) = factors . standardised(x) + offset."""
+
+    factors: tl.tensor  # [slots, chunk], the program's own chunk; `_factors` gives the others
+    offsets: tl.tensor  # [1, slots]
+    rows: Rows
+    mean: tl.tensor  # [slots, 1], of row * norm_weight
+    norm_weight: tl.tensor
+
+
+class PositionTile(NamedTuple):
+    """What `_read_tile` finds for `s.tile` positions."""
+
+    keys: tl.tensor  # [positions, chunk], standardised if `s.normed`
+    rstd: tl.tensor  # [positions, 1]
+    key_dots: tl.tensor  # [positions, slots]: keys . the queries' factors, over all columns
+    value_dots: tl.tensor  # the same of values and the output's gradient; zeros in the forward pass
 
 
 @triton.jit
 def _locate(
-    slot_mask: tl.tensor, mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, s: tl.constexpr
-) -> tl.tuple:
-    """The program's span among all, its sample, the ends of its positions, its columns, and which slots compete."""
-    part, parts = (tl.program_id(0) // s.chunks).to(tl.int64), tl.cdiv(positions, span)
-    sample, first, slot = part // parts, (part % parts).to(tl.int32) * span, tl.arange(0, s.all_rows)
-    shown = slot < s.slots
-    if s.masked:
-        shown &= tl.load(slot_mask + sample * mask_stride + slot, shown, other=0) != 0
-    return part, sample, first, tl.minimum(first + span, positions), _columns(tl.program_id(0) % s.chunks, s), shown
+    slot_mask: tl.tensor, mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor, s: tl.constexpr
+) -> Span:
+    number = (tl.program_id(0) // s.chunks).to(tl.int64)
+    spans = tl.cdiv(positions, span_size)
+    sample = number // spans
+    first = (number % spans).to(tl.int32) * span_size
+    slot = tl.arange(0, s.padded_slots)
+    active = slot < s.slots
+    if s.has_slot_mask:
+        active &= tl.load(slot_mask + sample * mask_stride + slot, active, other=0) != 0
+    end = tl.minimum(first + span_size, positions)
+    return Span(number, sample, first, end, _columns(tl.program_id(0) % s.chunks, s), active)
 
 
 @triton.jit
-def _columns(index: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    return index * s.chunk + tl.arange(0, s.chunk)[None, :]
+def _columns(chunk: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    return chunk * s.chunk + tl.arange(0, s.chunk)[None, :]
 
 
 @triton.jit
-def _load(rows: tl.tuple, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    """`rows` is a column of pointers and a column of booleans."""
-    return tl.load(rows[0] + column, rows[1] & (column < s.width), other=0.0)
+def _rows(pointer: tl.tensor, strides: tl.tuple, sample: tl.tensor, row: tl.tensor, exists: tl.tensor) -> Rows:
+    sample_stride, row_stride = strides
+    return Rows(pointer + sample * sample_stride + row * row_stride, exists)
 
 
 @triton.jit
-def _factors(
-    rows: tl.tuple, norm_weight: tl.tensor, norm_bias: tl.tensor, column: tl.tensor, s: tl.constexpr
-) -> tl.tuple:
-    """`(factors, offsets)` such that row . norm(x) = factor . standardised(x) + offset.
-
-    A standardised x sums to 0, so the factors may be centred. The gradient through them then needs no centring.
-    `factors` holds the program's own chunk, and what `_read_factors` needs for the others.
-    """
-    mean, offsets = tl.zeros((s.all_rows, 1), tl.float32), tl.zeros((s.all_rows, 1), tl.float32)
+def _fold_norm(
+    rows: Rows, norm_weight: tl.tensor, norm_bias: tl.tensor, own_column: tl.tensor, s: tl.constexpr
+) -> FoldedRows:
+    """A standardised x sums to 0, so the factors may be centred. The gradient through them then needs no centring."""
+    mean = tl.zeros((s.padded_slots, 1), tl.float32)
+    offsets = tl.zeros((s.padded_slots, 1), tl.float32)
     if s.normed:
-        for index in range(s.chunks):
-            chunk = _load(rows, _columns(index, s), s)
-            mean += tl.sum(chunk * load_vector(norm_weight, _columns(index, s), s.width), 1, keep_dims=True) / s.width
-            offsets += tl.sum(chunk * load_vector(norm_bias, _columns(index, s), s.width), 1, keep_dims=True)
-    source = rows, norm_weight, mean
-    return (_read_factors(source, column, s), source), tl.trans(offsets)
+        for chunk in range(s.chunks):
+            column = _columns(chunk, s)
+            x = load_rows(rows, column, s.width)
+            mean += tl.sum(x * load_vector(norm_weight, column, s.width), 1, keep_dims=True) / s.width
+            offsets += tl.sum(x * load_vector(norm_bias, column, s.width), 1, keep_dims=True)
+    factors = _load_factors(rows, norm_weight, mean, own_column, s)
+    return FoldedRows(factors, tl.trans(offsets), rows, mean, norm_weight)
 
 
 @triton.jit
-def _read_factors(source: tl.tuple, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    chunk = _load(source[0], column, s)
+def _load_factors(rows: Rows, norm_weight: tl.tensor, mean: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    x = load_rows(rows, column, s.width)
     if s.normed:
-        chunk = tl.where(column < s.width, chunk * load_vector(source[1], column, s.width) - source[2], 0.0)
-    return chunk
+        x = tl.where(column < s.width, x * load_vector(norm_weight, column, s.width) - mean, 0.0)
+    return x
 
 
 @triton.jit
-def _centred(rows: tl.tuple, mean: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    chunk = _load(rows, column, s)
+def _factors(folded: FoldedRows, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    return _load_factors(folded.rows, folded.norm_weight, folded.mean, column, s)
+
+
+@triton.jit
+def _centred(rows: Rows, mean: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    x = load_rows(rows, column, s.width)
     if s.normed:
-        chunk = tl.where(column < s.width, chunk - mean, 0.0)
-    return chunk
+        x = tl.where(column < s.width, x - mean, 0.0)
+    return x
 
 
 @triton.jit
 def _read_tile(
-    key_rows: tl.tuple,
-    value_rows: tl.tuple,
-    column: tl.tensor,
-    queries: tl.tuple,
-    d_means: tl.tuple,
+    key_rows: Rows,
+    value_rows: Rows,
+    own_column: tl.tensor,
+    queries: FoldedRows,
+    grad_means: FoldedRows,
     norm_eps: tl.tensor,
-    backward: tl.constexpr,
     s: tl.constexpr,
-) -> tl.tuple:
-    """The program's chunk of the standardised keys, one over their deviation, and [positions, slots] products over
-    all columns: of keys and queries, and for `backward` of values and `d_means`."""
-    mean, squares = tl.zeros((s.tile, 1), tl.float32), tl.zeros((s.tile, 1), tl.float32)
-    products, d_products = tl.zeros((s.tile, s.all_rows), tl.float32), tl.zeros((s.tile, s.all_rows), tl.float32)
+) -> PositionTile:
+    """Read a tile of positions across all chunks. `grad_means` is None in the forward pass."""
+    mean = tl.zeros((s.tile, 1), tl.float32)
+    squares = tl.zeros((s.tile, 1), tl.float32)
+    key_dots = tl.zeros((s.tile, s.padded_slots), tl.float32)
+    value_dots = tl.zeros((s.tile, s.padded_slots), tl.float32)
     if s.normed:
-        for index in range(s.chunks):
-            mean += tl.sum(_load(key_rows, _columns(index, s), s).to(tl.float32), 1, keep_dims=True) * (1 / s.width)
-    own = _centred(key_rows, mean, column, s)
-    for index in range(s.chunks):
-        some = _columns(index, s)
-        keys = own if s.chunks == 1 else _centred(key_rows, mean, some, s)
+        for chunk in range(s.chunks):
+            features = load_rows(key_rows, _columns(chunk, s), s.width).to(tl.float32)
+            mean += tl.sum(features, 1, keep_dims=True) * (1 / s.width)
+    own_keys = _centred(key_rows, mean, own_column, s)
+    for chunk in range(s.chunks):
+        column = _columns(chunk, s)
+        keys = own_keys if s.chunks == 1 else _centred(key_rows, mean, column, s)
         if s.normed:
             squares += tl.sum(keys * keys, 1, keep_dims=True)
-        products += dot(keys, tl.trans(queries[0] if s.chunks == 1 else _read_factors(queries[1], some, s)), s)
-        if backward:
-            values = keys if s.tied else _load(value_rows, some, s)
-            d_products += dot(values, tl.trans(d_means[0] if s.chunks == 1 else _read_factors(d_means[1], some, s)), s)
-    inverse = tl.where(key_rows[1], tl.rsqrt(squares * (1 / s.width) + norm_eps), 0.0)
+        query_factors = queries.factors if s.chunks == 1 else _factors(queries, column, s)
+        key_dots += dot(keys, tl.trans(query_factors), s)
+        if grad_means is not None:
+            values = keys if s.tied else load_rows(value_rows, column, s.width)
+            grad_factors = grad_means.factors if s.chunks == 1 else _factors(grad_means, column, s)
+            value_dots += dot(values, tl.trans(grad_factors), s)
+    rstd = tl.where(key_rows.exist, tl.rsqrt(squares * (1 / s.width) + norm_eps), 0.0)
     if s.normed:
-        own, products, d_products = own * inverse, products * inverse, d_products * inverse
-    return own, inverse, products, d_products
+        own_keys *= rstd
+        key_dots *= rstd
+        value_dots *= rstd
+    return PositionTile(own_keys, rstd, key_dots, value_dots)
 
 
 @triton.jit
-def _compete(products: tl.tensor, shown: tl.tensor, exists: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """[positions, slots], so that the softmax stays within a warp."""
-    logits = tl.where(shown[None, :], products * (scale * LOG2_E), float("-inf"))
+def _softmax_over_slots(dots: tl.tensor, active: tl.tensor, exists: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Tiles are [positions, slots], so that the softmax stays within a warp."""
+    logits = tl.where(active[None, :], dots * (scale * LOG2_E), float("-inf"))
     shares = tl.exp2(logits - tl.maximum(tl.max(logits, 1, keep_dims=True), LOWEST))
     return tl.where(exists, shares * (1 / tl.maximum(tl.sum(shares, 1, keep_dims=True), 1.0)), 0.0)
 
@@ -120,40 +170,45 @@ def _inverse_total(total: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
 @triton.jit
 def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slot_mask: tl.tensor,
-    masks: tl.tensor, partial: tl.tensor,
+    masks: tl.tensor, partial_sums: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, scale: tl.tensor, weight_epsilon: tl.tensor,
-    total_epsilon: tl.tensor, norm_eps: tl.tensor,
+    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor,
+    scale: tl.tensor, weight_epsilon: tl.tensor, total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`partial` is [spans, N, E + 1]: weighted sums, and totals."""
-    part, sample, first, end, column, shown = _locate(slot_mask, mask_stride, positions, span, s)
-    slot, leads = tl.arange(0, s.all_rows), tl.program_id(0) % s.chunks == 0
-    q_rows = q + sample * q_strides[0] + slot[:, None] * q_strides[1], shown[:, None]
-    queries, offsets = _factors(q_rows, norm_weight, norm_bias, column, s)
-    sums, totals = tl.zeros((s.chunk, s.all_rows), tl.float32), tl.zeros((s.tile, s.all_rows), tl.float32)
-    for start in tl.range(first, end, s.tile, num_stages=s.stages):
+    """Write the shares to `masks`, and to `partial_sums`, [spans, N, E + 1], the weighted sums and total weights."""
+    span = _locate(slot_mask, mask_stride, positions, span_size, s)
+    column = span.column
+    slot = tl.arange(0, s.padded_slots)
+    is_first_chunk = tl.program_id(0) % s.chunks == 0  # it writes what all chunks have in common
+    q_rows = _rows(q, q_strides, span.sample, slot[:, None], span.active[:, None])
+    queries = _fold_norm(q_rows, norm_weight, norm_bias, column, s)
+    sums = tl.zeros((s.chunk, s.padded_slots), tl.float32)
+    totals = tl.zeros((s.tile, s.padded_slots), tl.float32)
+    for start in tl.range(span.first, span.end, s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
-        exists = position < end
-        key_rows = k + sample * k_strides[0] + position * k_strides[1], exists
-        value_rows = v + sample * v_strides[0] + position * v_strides[1], exists
-        keys, _, products, _ = _read_tile(key_rows, value_rows, column, queries, queries, norm_eps, False, s)
-        shares = _compete(products + offsets, shown, exists, scale)
-        if s.masks:
-            at = (sample * s.slots + slot[None, :]) * positions + position
-            tl.store(masks + at, shares, exists & (slot[None, :] < s.slots) & leads)
-        weights = tl.where(exists & shown[None, :], shares + weight_epsilon, 0.0)
-        sums += dot(tl.trans(keys if s.tied else _load(value_rows, column, s)), weights, s)
+        exists = position < span.end
+        key_rows = _rows(k, k_strides, span.sample, position, exists)
+        value_rows = _rows(v, v_strides, span.sample, position, exists)
+        tile = _read_tile(key_rows, value_rows, column, queries, grad_means=None, norm_eps=norm_eps, s=s)
+        shares = _softmax_over_slots(tile.key_dots + queries.offsets, span.active, exists, scale)
+        if s.returns_masks:
+            offset = (span.sample * s.slots + slot[None, :]) * positions + position
+            tl.store(masks + offset, shares, exists & (slot[None, :] < s.slots) & is_first_chunk)
+        weights = tl.where(exists & span.active[None, :], shares + weight_epsilon, 0.0)
+        values = tile.keys if s.tied else load_rows(value_rows, column, s.width)
+        sums += dot(tl.trans(values), weights, s)
         totals += weights
-    row = partial + (part * s.slots + slot) * (s.width + 1)
+    row = partial_sums + (span.number * s.slots + slot) * (s.width + 1)
     tl.store(row[:, None] + column, tl.trans(sums), (slot[:, None] < s.slots) & (column < s.width))
-    tl.store(row + s.width, tl.sum(totals, 0), (slot < s.slots) & leads)
+    tl.store(row + s.width, tl.sum(totals, 0), (slot < s.slots) & is_first_chunk)
 
 
 @triton.jit
 def _sum_rows(
     first: tl.tensor, count: tl.tensor, stride: tl.tensor, column: tl.tensor, mask: tl.tensor, block: tl.constexpr
 ) -> tl.tensor:
+    """Sum `count` rows that are `stride` apart from the pointer `first` on, `block` at a time."""
     total = tl.zeros((block, column.shape[1]), tl.float32)
     for start in range(0, count, block):
         row = start + tl.arange(0, block)[:, None].to(tl.int64)
@@ -166,122 +221,130 @@ def mean_kernel(
     out: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
-    partial: tl.tensor,
-    kept: tl.tensor,
-    parts: tl.tensor,
+    partial_sums: tl.tensor,
+    saved: tl.tensor,
+    spans: tl.tensor,
     total_epsilon: tl.tensor,
     s: tl.constexpr,
 ) -> None:
+    """Add up one slot's spans. `saved` is [B, N, E + 1]: its mean before the norm's weight and bias, and its total."""
     row = tl.program_id(0).to(tl.int64)
-    column, only = tl.arange(0, s.columns)[None, :], tl.zeros((1, 1), tl.int32)
-    first, stride = (
-        partial + (row // s.slots * parts * s.slots + row % s.slots) * (s.width + 1),
-        s.slots * (s.width + 1),
-    )
-    total = _sum_rows(first + s.width, parts, stride, only, only == 0, s.block)
-    inverse = _inverse_total(total, total_epsilon)
-    mean = _sum_rows(first, parts, stride, column, column < s.width, s.block) * inverse
+    column = tl.arange(0, s.padded_width)[None, :]
+    one_column = tl.zeros((1, 1), tl.int32)
+    first = partial_sums + (row // s.slots * spans * s.slots + row % s.slots) * (s.width + 1)
+    stride = s.slots * (s.width + 1)
+    total = _sum_rows(first + s.width, spans, stride, one_column, one_column == 0, s.block)
+    inverse_total = _inverse_total(total, total_epsilon)
+    mean = _sum_rows(first, spans, stride, column, column < s.width, s.block) * inverse_total
     if s.training:
-        tl.store(kept + row * (s.width + 1) + column, mean, column < s.width)
-        tl.store(kept + row * (s.width + 1) + s.width + only, total)
+        tl.store(saved + row * (s.width + 1) + column, mean, column < s.width)
+        tl.store(saved + row * (s.width + 1) + s.width + one_column, total)
     if s.normed:
-        mean = mean * load_vector(norm_weight, column, s.width) + total * inverse * load_vector(
-            norm_bias, column, s.width
-        )
+        mean *= load_vector(norm_weight, column, s.width)
+        mean += total * inverse_total * load_vector(norm_bias, column, s.width)
     tl.store(out + row * s.width + column, mean, column < s.width)
 
 
 @triton.jit
 def backward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slot_mask: tl.tensor,
-    d_out: tl.tensor, d_masks: tl.tensor, d_k: tl.tensor, d_v: tl.tensor, kept: tl.tensor, partial: tl.tensor,
+    grad_output: tl.tensor, grad_masks: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
+    saved: tl.tensor, partial_sums: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    mask_stride: tl.tensor, positions: tl.tensor, span: tl.tensor, scale: tl.tensor, weight_epsilon: tl.tensor,
-    total_epsilon: tl.tensor, norm_eps: tl.tensor,
+    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor,
+    scale: tl.tensor, weight_epsilon: tl.tensor, total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`partial` is [spans, N + 2, E]: the gradients of the queries, then of the norm's weight and bias."""
-    part, sample, first, end, column, shown = _locate(slot_mask, mask_stride, positions, span, s)
-    slot = tl.arange(0, s.all_rows)
-    row = sample * s.slots + slot
-    q_rows = q + sample * q_strides[0] + slot[:, None] * q_strides[1], shown[:, None]
-    d_rows = d_out + row[:, None] * s.width, shown[:, None]
-    mean_rows = kept + row[:, None] * (s.width + 1), shown[:, None]
-    total = tl.load(kept + row * (s.width + 1) + s.width, shown, other=1.0)
+    """Write `grad_k`, `grad_v` and `partial_sums`, [spans, N + 2, E]: of the queries, the norm's weight, its bias."""
+    span = _locate(slot_mask, mask_stride, positions, span_size, s)
+    column = span.column
+    active = span.active
+    slot = tl.arange(0, s.padded_slots)
+    row = span.sample * s.slots + slot
+    q_rows = _rows(q, q_strides, span.sample, slot[:, None], active[:, None])
+    grad_rows = Rows(grad_output + row[:, None] * s.width, active[:, None])
+    mean_rows = Rows(saved + row[:, None] * (s.width + 1), active[:, None])
+    total = tl.load(saved + row * (s.width + 1) + s.width, active, other=1.0)
     inverse_total = _inverse_total(total, total_epsilon)[None, :]
-    queries, offsets = _factors(q_rows, norm_weight, norm_bias, column, s)
-    d_means, d_offsets = _factors(d_rows, norm_weight, norm_bias, column, s)
-    # The gradient of a weight is d_mean . (value - mean) / total. The division comes last, in float32, since a slot
+    queries = _fold_norm(q_rows, norm_weight, norm_bias, column, s)
+    grad_means = _fold_norm(grad_rows, norm_weight, norm_bias, column, s)
+    # The gradient of a weight is grad_mean . (value - mean) / total. The division comes last, in float32, since a slot
     # that won nothing has a tiny total.
-    d_offsets *= total_epsilon * inverse_total
-    for index in range(s.chunks):
-        some = _columns(index, s)
-        d_offsets -= tl.sum(_read_factors(d_means[1], some, s) * _load(mean_rows, some, s), 1)[None, :]
-    d_queries, d_logit_sums = tl.zeros((s.chunk, s.all_rows), tl.float32), tl.zeros((s.tile, s.all_rows), tl.float32)
+    grad_offsets = grad_means.offsets * (total_epsilon * inverse_total)
+    for chunk in range(s.chunks):
+        some = _columns(chunk, s)
+        grad_offsets -= tl.sum(_factors(grad_means, some, s) * load_rows(mean_rows, some, s.width), 1)[None, :]
+    grad_factors = tl.zeros((s.chunk, s.padded_slots), tl.float32)
+    grad_logit_sums = tl.zeros((s.tile, s.padded_slots), tl.float32)
 
-    for start in tl.range(first, end, s.tile, num_stages=s.stages):
+    for start in tl.range(span.first, span.end, s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
-        exists = position < end
-        key_rows = k + sample * k_strides[0] + position * k_strides[1], exists
-        value_rows = v + sample * v_strides[0] + position * v_strides[1], exists
-        keys, inverse, products, d_products = _read_tile(
-            key_rows, value_rows, column, queries, d_means, norm_eps, True, s
-        )
-        shares = _compete(products + offsets, shown, exists, scale)
-        d_shares = (d_products + d_offsets) * inverse_total
-        if s.masks:
-            d_shares += tl.load(d_masks + row[None, :] * positions + position, exists & shown[None, :], other=0.0)
-        d_logits = shares * (d_shares - tl.sum(shares * d_shares, 1, keep_dims=True)) * scale
-        weights = tl.where(exists & shown[None, :], (shares + weight_epsilon) * inverse_total, 0.0)
-        d_queries += dot(tl.trans(keys), d_logits, s)
-        at, inside = (sample * positions + position) * s.width + column, exists & (column < s.width)
-        d_keys, d_values = dot(d_logits, queries[0], s), dot(weights, d_means[0], s)
-        if s.tied:
-            d_keys += d_values
-        else:
-            tl.store(d_v + at, d_values, inside)
-        if s.normed:
-            d_logit_sums += d_logits
-            along = tl.sum(d_logits * products + weights * d_products, 1, keep_dims=True) * (1 / s.width)
-            d_keys = (d_keys - keys * along) * inverse
-        tl.store(d_k + at, d_keys, inside)
+        exists = position < span.end
+        key_rows = _rows(k, k_strides, span.sample, position, exists)
+        value_rows = _rows(v, v_strides, span.sample, position, exists)
+        tile = _read_tile(key_rows, value_rows, column, queries, grad_means, norm_eps, s)
+        shares = _softmax_over_slots(tile.key_dots + queries.offsets, active, exists, scale)
+        grad_shares = (tile.value_dots + grad_offsets) * inverse_total
+        if s.returns_masks:
+            mask_cells = grad_masks + row[None, :] * positions + position
+            grad_shares += tl.load(mask_cells, exists & active[None, :], other=0.0)
+        grad_logits = shares * (grad_shares - tl.sum(shares * grad_shares, 1, keep_dims=True)) * scale
+        weights = tl.where(exists & active[None, :], (shares + weight_epsilon) * inverse_total, 0.0)
+        grad_factors += dot(tl.trans(tile.keys), grad_logits, s)
 
-    own, d_query = partial + part * ((s.slots + 2) * s.width) + column, tl.trans(d_queries)
+        offset = (span.sample * positions + position) * s.width + column
+        inside = exists & (column < s.width)
+        grad_keys = dot(grad_logits, queries.factors, s)
+        grad_values = dot(weights, grad_means.factors, s)
+        if s.tied:
+            grad_keys += grad_values
+        else:
+            tl.store(grad_v + offset, grad_values, inside)
+        if s.normed:
+            grad_logit_sums += grad_logits
+            along_keys = tl.sum(grad_logits * tile.key_dots + weights * tile.value_dots, 1, keep_dims=True)
+            grad_keys = (grad_keys - tile.keys * (along_keys * (1 / s.width))) * tile.rstd
+        tl.store(grad_k + offset, grad_keys, inside)
+
+    own_sums = partial_sums + span.number * ((s.slots + 2) * s.width) + column
+    grad_query = tl.trans(grad_factors)
     if s.normed:
-        query, d_offset = _load(q_rows, column, s), tl.sum(d_logit_sums, 0)[:, None]
+        query = load_rows(q_rows, column, s.width)
+        grad_offset = tl.sum(grad_logit_sums, 0)[:, None]
         # The means' share of the norm's gradients is the whole sample's, so its first span takes it.
-        d_mean = _load((d_rows[0], d_rows[1] & (first == 0)), column, s)
-        d_gain = query * d_query + d_mean * _load(mean_rows, column, s)
-        d_shift = query * d_offset + d_mean * (total * _inverse_total(total, total_epsilon))[:, None]
-        tl.store(own + s.slots * s.width, tl.sum(d_gain, 0, keep_dims=True), column < s.width)
-        tl.store(own + (s.slots + 1) * s.width, tl.sum(d_shift, 0, keep_dims=True), column < s.width)
-        d_query = d_query * load_vector(norm_weight, column, s.width) + d_offset * load_vector(
-            norm_bias, column, s.width
-        )
-    tl.store(own + slot[:, None] * s.width, d_query, (slot[:, None] < s.slots) & (column < s.width))
+        grad_mean = load_rows(Rows(grad_rows.pointers, grad_rows.exist & (span.first == 0)), column, s.width)
+        grad_weight = query * grad_query + grad_mean * load_rows(mean_rows, column, s.width)
+        grad_bias = query * grad_offset + grad_mean * (total * _inverse_total(total, total_epsilon))[:, None]
+        tl.store(own_sums + s.slots * s.width, tl.sum(grad_weight, 0, keep_dims=True), column < s.width)
+        tl.store(own_sums + (s.slots + 1) * s.width, tl.sum(grad_bias, 0, keep_dims=True), column < s.width)
+        grad_query *= load_vector(norm_weight, column, s.width)
+        grad_query += grad_offset * load_vector(norm_bias, column, s.width)
+    tl.store(own_sums + slot[:, None] * s.width, grad_query, (slot[:, None] < s.slots) & (column < s.width))
 
 
 @triton.jit
 def sum_kernel(
-    d_q: tl.tensor,
-    d_norm_weight: tl.tensor,
-    d_norm_bias: tl.tensor,
-    partial: tl.tensor,
+    grad_q: tl.tensor,
+    grad_norm_weight: tl.tensor,
+    grad_norm_bias: tl.tensor,
+    partial_sums: tl.tensor,
     batch: tl.tensor,
-    parts: tl.tensor,
+    spans: tl.tensor,
     s: tl.constexpr,
 ) -> None:
     """The first programs add up the norm's gradients, 16 columns each, and each of the others one slot's."""
-    program, stride = tl.program_id(0), (s.slots + 2) * s.width
+    program = tl.program_id(0)
+    stride = (s.slots + 2) * s.width
     if program < s.norm_programs:
         some = program // 2 * 16 + tl.arange(0, 16)[None, :]
-        total = _sum_rows(partial + (s.slots + program % 2) * s.width, batch * parts, stride, some, some < s.width, 256)
-        tl.store(tl.where(program % 2 == 0, d_norm_weight, d_norm_bias) + some, total, some < s.width)
+        is_bias = program % 2
+        first_norm_row = partial_sums + (s.slots + is_bias) * s.width
+        norm_total = _sum_rows(first_norm_row, batch * spans, stride, some, some < s.width, block=256)
+        tl.store(tl.where(is_bias == 0, grad_norm_weight, grad_norm_bias) + some, norm_total, some < s.width)
     else:
-        row, column = (program - s.norm_programs).to(tl.int64), tl.arange(0, s.columns)[None, :]
-        first = partial + row // tl.maximum(s.slots, 1) * parts * stride + row % tl.maximum(s.slots, 1) * s.width
-        tl.store(
-            d_q + row * s.width + column,
-            _sum_rows(first, parts, stride, column, column < s.width, s.block),
-            column < s.width,
-        )
+        row = (program - s.norm_programs).to(tl.int64)
+        column = tl.arange(0, s.padded_width)[None, :]
+        slots = tl.maximum(s.slots, 1)
+        first = partial_sums + row // slots * spans * stride + row % slots * s.width
+        cells = grad_q + row * s.width + column
+        tl.store(cells, _sum_rows(first, spans, stride, column, column < s.width, s.block), column < s.width)

@@ -1,4 +1,7 @@
-"""Binds the Triton kernels to inputs of one layout."""
+"""Binds the time-space Triton kernels to inputs of one layout.
+
+A `Launch` takes the dtypes of a kernel's pointers, its strides and its scalars, each in the order of its parameters.
+"""
 
 from collections.abc import Sequence
 
@@ -13,55 +16,94 @@ from statm_kernels.runtime.dropout import threshold_and_gain
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_launch import Launch
 
-_AXES = ("BNH", "BLNH", "BLNH", "BNH", "BNH", "BNH", "LH", "LH")
+# The leading axes of each floating-point input: sample, frame, slot and head.
+_AXES = {
+    "q_time": "BNH",
+    "keys": "BLNH",
+    "values": "BLNH",
+    "q": "BNH",
+    "k": "BNH",
+    "v": "BNH",
+    "age_keys": "LH",
+    "age_values": "LH",
+}
 
 
 class Kernels:
-    def __init__(self, inputs: Inputs, options: Options, training: bool, *layouts: Tensor) -> None:
-        """`layouts` are two tensors with the strides of the outputs and of the frames' gradients, if not contiguous."""
-        batch, _, heads, width = inputs.query.shape
-        dtype = inputs.query.dtype
+    """The launches for one layout of the inputs.
+
+    Args:
+        training: whether `backward` may be called.
+        out_like: has the strides of the outputs and their gradients, which are contiguous by default.
+        grad_like: the same for the gradients of q_time, q, k and v.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        options: Options,
+        training: bool,
+        out_like: Tensor | None = None,
+        grad_like: Tensor | None = None,
+    ) -> None:
+        batch, _, heads, head_dim = inputs.query.shape
         length = 0 if inputs.keys is None else inputs.keys.shape[1]
+        dtype = inputs.query.dtype
         count_dtype = torch.int64 if inputs.counts is None else inputs.counts.dtype
-        pointers = [*[dtype] * len(_AXES), count_dtype, torch.bool, torch.int64, dtype, dtype, torch.float32]
-        strides = [_strides(x, axes) for x, axes in zip(inputs, _AXES, strict=False)]
-        out_strides, grad_strides = (
-            _strides(x, "BNH") for x in layouts or [torch.empty(inputs.query.shape, device="meta")] * 2
-        )
-        strides.append(out_strides)
+        pointers = [
+            *[dtype] * len(_AXES),
+            count_dtype,
+            torch.bool,  # slot_mask
+            torch.int64,  # seed
+            *[dtype] * 2,  # the outputs, or their gradients
+            torch.float32,  # saved
+        ]
+        contiguous = torch.empty(inputs.query.shape, device="meta")
+        strides = [_strides(getattr(inputs, name), axes) for name, axes in _AXES.items()]
+        strides.append(_strides(contiguous if out_like is None else out_like, "BNH"))
         mask_stride = 0 if inputs.slot_mask is None else inputs.slot_mask.stride(0)
-        scalars = [mask_stride, batch, length, float(options.scale_for(width)), *threshold_and_gain(options.dropout_p)]
-        scalars.append(options.window)
+        scale = options.scale_for(head_dim)
+        scalars = [mask_stride, batch, length, scale, *threshold_and_gain(options.dropout_p), options.window]
         self._separate = options.separate
 
         settings = settings_for(inputs, options, training, backward=False)
         programs = batch * heads * settings.row_blocks
         self.forward_launch = Launch(forward_kernel, programs, pointers, strides, scalars, settings)
-        self.backward_launch = self.age_launch = None
-        if training:
-            settings = settings_for(inputs, options, training, backward=True)
-            programs = batch * heads * (settings.time_parts + settings.space_parts)
-            self.backward_launch = Launch(
-                backward_kernel, programs, pointers + [dtype] * 6, [*strides, grad_strides], scalars, settings
-            )
-            if settings.aged_keys or settings.aged_values:
-                pointers = [*[dtype] * 4, count_dtype]
-                self.age_launch = Launch(age_grad_kernel, length * heads, pointers, [], [batch, length], settings)
+        self.backward_launch: Launch | None = None
+        self.age_launch: Launch | None = None
+        if not training:
+            return
 
-    def forward(self, inputs: Tensors, outputs: list[Tensor], kept: list[Tensor]) -> None:
-        self.forward_launch((*inputs, outputs[0], outputs[1] if self._separate else None, kept[0] if kept else None))
+        settings = settings_for(inputs, options, training, backward=True)
+        programs = batch * heads * (settings.time_parts + settings.space_parts)
+        pointers = [*pointers, *[dtype] * 6]  # the gradients of both branches' queries, keys and values
+        strides = [*strides, _strides(contiguous if grad_like is None else grad_like, "BNH")]
+        self.backward_launch = Launch(backward_kernel, programs, pointers, strides, scalars, settings)
+        if settings.has_age_keys or settings.has_age_values:
+            pointers = [*[dtype] * 4, count_dtype]
+            self.age_launch = Launch(age_grad_kernel, length * heads, pointers, [], [batch, length], settings)
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        """Write the outputs, and in training what `backward` needs."""
+        out_space = outputs[1] if self._separate else None
+        self.forward_launch((*inputs, outputs[0], out_space, saved[0] if saved else None))
 
     def backward(
-        self, inputs: Tensors, kept: Sequence[Tensor], output_grads: list[Tensor], input_grads: Tensors
+        self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
+        """Write `grad_inputs`, which are in the order of `Inputs`."""
         assert self.backward_launch is not None
-        self.backward_launch((*inputs, output_grads[0], output_grads[-1], kept[0] if kept else None, *input_grads[:6]))
+        grad_time = grad_outputs[0]
+        grad_space = grad_outputs[-1]  # the same tensor, unless the outputs are separate
+        grads = Inputs._make(grad_inputs)
+        branch_grads = (grads.q_time, grads.keys, grads.values, grads.q, grads.k, grads.v)
+        self.backward_launch((*inputs, grad_time, grad_space, saved[0] if saved else None, *branch_grads))
         if self.age_launch is not None:
-            grads = Inputs(*input_grads)
-            self.age_launch((grads.keys, grads.values, grads.age_keys, grads.age_values, Inputs(*inputs).counts))
+            counts = Inputs._make(inputs).counts
+            self.age_launch((grads.keys, grads.values, grads.age_keys, grads.age_values, counts))
 
 
 def _strides(x: Tensor | None, axes: str) -> tuple[int, ...]:
-    """Of sample, frame, slot and head. An axis of one entry gets 0: its arbitrary stride could spoil alignment."""
-    found = {} if x is None else {axis: x.stride(i) for i, axis in enumerate(axes) if x.shape[i] > 1}
-    return tuple(found.get(axis, 0) for axis in "BLNH")
+    """Of sample, frame, slot and head. An absent axis gets 0, as does one of size 1, which could spoil alignment."""
+    by_axis = {} if x is None else {axis: x.stride(i) for i, axis in enumerate(axes) if x.shape[i] > 1}
+    return tuple(by_axis.get(axis, 0) for axis in "BLNH")

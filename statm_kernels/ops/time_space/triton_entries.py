@@ -1,165 +1,210 @@
-"""How the forward and backward kernels find and read keys and values.
+"""How the forward and backward kernels find and read keys and values. `triton_forward` has the overview."""
 
-A source is `(view, view of its age table)`. A ring is `(positions filled, newest position, length)`. A context is
-`(sample, head, pointer to the sample's slot mask, scale, dropout, window)`.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from statm_kernels.runtime.triton_common import LOG2_E, dot, dropout_factor, load
+from statm_kernels.runtime.triton_common import LOG2_E, Dropout, View, dot, dropout_factor, load
+
+
+class Program(NamedTuple):
+    """What one program's two branches have in common. A field may be None if the settings never read it."""
+
+    sample: tl.tensor
+    head: tl.tensor
+    slot_mask: tl.tensor  # points to this sample's [N] flags
+    scale: tl.tensor  # of the logits
+    dropout: Dropout | None
+    window: tl.tensor  # with `s.windowed`, row i sees only rows i - window + 1 to i
+
+
+class Ring(NamedTuple):
+    """The state of one sample's ring of frames, in which frame f is at position f % length."""
+
+    filled: tl.tensor  # the positions below this hold a frame
+    newest: tl.tensor  # the position of age 0; only age tables need it
+    length: tl.tensor
+
+
+class Source(NamedTuple):
+    """Where keys, or values, are read."""
+
+    entries: View
+    ages: View | None  # a table whose row for an entry's age is added to the entry
+
+
+class Branch(NamedTuple):
+    """The operands of one attention, in time or in space."""
+
+    query: View
+    key: Source
+    value: Source
+    ring: Ring
+
+
+class StreamTile(NamedTuple):
+    """The indices of a [rows * splits, head_dim] tile, which holds one 16-byte vector for each thread."""
+
+    split: tl.tensor  # [rows * splits, 1]: a row reads frames split, split + splits, and so on
+    slot: tl.tensor  # [rows * splits, 1]
+    column: tl.tensor  # [1, head_dim]
+
+
+class SharedKeys(NamedTuple):
+    """A block of the keys that all queries share. Each field is [keys]."""
+
+    frame: tl.tensor
+    slot: tl.tensor
+    visible: tl.tensor
 
 
 @triton.jit
 def locate(parts: tl.constexpr, s: tl.constexpr) -> tl.tuple:
-    """The program's sample, head and part. Heads vary fastest, so programs that run together read adjacent memory."""
-    program = tl.program_id(0)
-    return (program // (s.heads * parts)).to(tl.int64), program % s.heads, program // s.heads % parts
+    """This program's sample, its head, and which of that head's `parts` programs it is.
+
+    Heads vary fastest, so programs that run together read adjacent memory.
+    """
+    index = tl.program_id(0)
+    sample = (index // (s.heads * parts)).to(tl.int64)
+    head = index % s.heads
+    part = index // s.heads % parts
+    return sample, head, part
 
 
 @triton.jit
-def read_ring(counts: tl.tensor, sample: tl.tensor, length: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    count = tl.maximum(tl.load(counts + sample), 0).to(tl.int64) if s.counted else length
-    newest = (count + length - 1) % tl.maximum(length, 1) if s.aged_keys or s.aged_values else length
-    return tl.minimum(count, length).to(tl.int32), newest.to(tl.int32), length
+def read_ring(counts: tl.tensor, sample: tl.tensor, length: tl.tensor, s: tl.constexpr) -> Ring:
+    """A sample's ring, from the count of frames ever written to it. Without counts it is full, oldest first."""
+    count = tl.maximum(tl.load(counts + sample), 0).to(tl.int64) if s.has_counts else length
+    newest = (count + length - 1) % tl.maximum(length, 1) if s.has_age_keys or s.has_age_values else length
+    return Ring(filled=tl.minimum(count, length).to(tl.int32), newest=newest.to(tl.int32), length=length)
 
 
 @triton.jit
 def load_entries(
-    source: tl.tuple,
-    ring: tl.tuple,
-    frame: tl.tensor,
-    slot: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
-    aged: tl.constexpr,
+    source: Source, ring: Ring, frame: tl.tensor, slot: tl.tensor, column: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    entries = load(source[0], frame, slot, column, mask)
-    if aged:
-        age = tl.where(frame <= ring[1], ring[1] - frame, ring[1] - frame + ring[2])
-        entries = entries.to(tl.float32) + load(source[1], age, slot, column, mask).to(tl.float32)
+    """Keys or values at ring position `frame`, with their rows of the age table added."""
+    entries = load(source.entries, frame, slot, column, mask)
+    if source.ages is not None:
+        age = tl.where(frame <= ring.newest, ring.newest - frame, ring.newest - frame + ring.length)
+        entries = entries.to(tl.float32) + load(source.ages, age, slot, column, mask).to(tl.float32)
     return entries
 
 
 @triton.jit
-def row_number(context: tl.tuple, slot: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    """Of a query, in a contiguous [B, N, H]."""
-    return (context[0] * s.slots + slot) * s.heads + context[1]
+def query_index(program: Program, slot: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """The offset of a query in a contiguous [B, N, H] tensor."""
+    return (program.sample * s.slots + slot) * s.heads + program.head
 
 
 @triton.jit
-def kept_share(context: tl.tuple, slot: tl.tensor, key: tl.tensor, in_time: tl.constexpr, s: tl.constexpr) -> tl.tensor:
-    """What dropout multiplies the weight of `key` by."""
-    return dropout_factor(context[4], row_number(context, slot, s), 2 * key + (0 if in_time else 1))
+def logsumexp_pointer(saved: tl.tensor, batch: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """`saved` holds the temporal output, [B, N, H, E], and then its base-2 log-sum-exps, [B, N, H]. Point to those."""
+    return saved + batch.to(tl.int64) * (s.slots * s.heads * s.head_dim)
 
 
 @triton.jit
-def shared_keys(context: tl.tuple, ring: tl.tuple, key: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    """Frame, slot and visibility of keys that all queries share, numbered frame by frame."""
-    frame, slot = key // s.slots, key % s.slots
-    visible = frame < ring[0]
-    if s.masked:
-        visible &= tl.load(context[2] + slot) != 0
-    return frame, slot, visible
-
-
-@triton.jit
-def row_products(
-    rows: tl.tuple,
-    slot: tl.tensor,
-    source: tl.tuple,
-    ring: tl.tuple,
-    keys: tl.tuple,
-    aged: tl.constexpr,
-    s: tl.constexpr,
+def weight_dropout(
+    program: Program, slot: tl.tensor, key: tl.tensor, in_time: tl.constexpr, s: tl.constexpr
 ) -> tl.tensor:
-    """[slots, keys]: the product of each row of the view `rows` with each entry, a chunk of columns at a time."""
-    frame, key_slot, visible = keys
-    products = tl.zeros((slot.shape[0], frame.shape[0]), tl.float32)
-    for start in range(0, s.width, s.chunk):
+    """What dropout multiplies the weight of `key` by. Time has the hash's even columns, and space the odd ones."""
+    return dropout_factor(program.dropout, query_index(program, slot, s), 2 * key + (0 if in_time else 1))
+
+
+# Shared keys: all queries see the same keys, so logits are matmuls.
+
+
+@triton.jit
+def shared_keys(program: Program, ring: Ring, key: tl.tensor, s: tl.constexpr) -> SharedKeys:
+    """Find the keys with the numbers `key`, which count every slot of every frame, frame by frame."""
+    frame = key // s.slots
+    slot = key % s.slots
+    visible = frame < ring.filled
+    if s.has_slot_mask:
+        visible &= tl.load(program.slot_mask + slot) != 0
+    return SharedKeys(frame, slot, visible)
+
+
+@triton.jit
+def dot_entries(
+    rows: View, slot: tl.tensor, source: Source, ring: Ring, keys: SharedKeys, s: tl.constexpr
+) -> tl.tensor:
+    """`rows[slot] @ source[keys].T`, as [slots, keys], summed over one chunk of head_dim at a time."""
+    dots = tl.zeros((slot.shape[0], keys.frame.shape[0]), tl.float32)
+    for start in range(0, s.head_dim, s.chunk):
         column = start + tl.arange(0, s.chunk)[None, :]
-        inside = column < s.width
+        inside = column < s.head_dim
         left = load(rows, 0, slot[:, None], column, (slot[:, None] < s.slots) & inside)
-        right = load_entries(source, ring, frame[:, None], key_slot[:, None], column, visible[:, None] & inside, aged)
-        products += dot(left, tl.trans(right), s)
-    return products
+        right = load_entries(
+            source, ring, keys.frame[:, None], keys.slot[:, None], column, keys.visible[:, None] & inside
+        )
+        dots += dot(left, tl.trans(right), s)
+    return dots
 
 
 @triton.jit
-def shared_logits(
-    context: tl.tuple,
-    query: tl.tuple,
-    slot: tl.tensor,
-    source: tl.tuple,
-    ring: tl.tuple,
-    keys: tl.tuple,
-    aged: tl.constexpr,
-    s: tl.constexpr,
-) -> tl.tensor:
-    """In base 2, with -inf for hidden keys."""
-    logits = row_products(query, slot, source, ring, keys, aged, s) * (context[3] * LOG2_E)
-    visible = keys[2][None, :]
+def shared_logits(program: Program, branch: Branch, slot: tl.tensor, keys: SharedKeys, s: tl.constexpr) -> tl.tensor:
+    """[slots, keys] logits in base 2, with -inf for hidden keys."""
+    logits = dot_entries(branch.query, slot, branch.key, branch.ring, keys, s) * (program.scale * LOG2_E)
+    visible = keys.visible[None, :]
     if s.windowed:
-        distance = slot[:, None] - keys[1][None, :]
-        visible = visible & (distance >= 0) & (distance < context[5])
+        distance = slot[:, None] - keys.slot[None, :]
+        visible = visible & (distance >= 0) & (distance < program.window)
     return tl.where(visible, logits, float("-inf"))
 
 
-@triton.jit
-def stream_indices(first_slot: tl.tensor, s: tl.constexpr) -> tl.tuple:
-    """Split, slot and column, for tiles of [rows * splits, columns].
+# Streamed keys: each query reads its own, one from each frame, so logits are elementwise products and row sums.
 
-    Such a tile is one vector for each thread. A slot's frames are dealt out to its splits, which meet only at the end.
-    """
+
+@triton.jit
+def stream_tile(first_slot: tl.tensor, s: tl.constexpr) -> StreamTile:
+    """The tile of `s.rows` slots from `first_slot` on, each repeated `s.splits` times."""
     row = tl.arange(0, s.rows * s.splits)[:, None]
-    return row % s.splits, first_slot + row // s.splits, tl.arange(0, s.columns)[None, :]
+    return StreamTile(
+        split=row % s.splits,
+        slot=first_slot + row // s.splits,
+        column=tl.arange(0, s.padded_head_dim)[None, :],
+    )
+
+
+@triton.jit
+def by_split(x: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """Reshape [rows * splits, columns] to [rows, splits, columns]."""
+    return tl.reshape(x, (s.rows, s.splits, x.shape[1]))
+
+
+@triton.jit
+def frames_below(
+    end: tl.tensor, first_frame: tl.tensor, depth: tl.constexpr, flags: tl.tensor, s: tl.constexpr
+) -> tl.tuple:
+    """A mask for each of a split's next `depth` frames: whether it is below `end`, and set in `flags` if not None."""
+    masks = ()
+    for step in tl.static_range(depth):
+        frame = first_frame + step * s.splits
+        mask = frame < end
+        if flags is not None:
+            mask &= tl.load(flags + frame, mask, other=0) != 0
+        masks += (mask,)
+    return masks
 
 
 @triton.jit
 def load_frames(
-    source: tl.tuple,
-    ring: tl.tuple,
-    first_frame: tl.tensor,
-    slot: tl.tensor,
-    column: tl.tensor,
-    visible: tl.tuple,
-    aged: tl.constexpr,
-    s: tl.constexpr,
+    source: Source, ring: Ring, first_frame: tl.tensor, tile: StreamTile, visible: tl.tuple, s: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each entry of `visible`, all in flight at once.
+    """Load a split's next frames, one for each mask in `visible`, so that all the loads are in flight at once.
 
-    They are a tuple because each Triton version lays a single taller tile out differently.
+    They come as a tuple of tiles because each Triton version lays a single taller tile out differently.
     """
-    view, tiles = source[0], ()
+    view = source.entries
+    frames = ()
     for step in tl.static_range(len(visible)):
-        mask = visible[step] & (slot < s.slots) & (column < s.width)
-        if aged:
-            tiles += (load_entries(source, ring, first_frame + step * s.splits, slot, column, mask, True),)
-        else:  # moving the view, a scalar, leaves the offsets common to all steps
-            tiles += (load((view[0] + step * s.splits * view[1], view[1], view[2]), first_frame, slot, column, mask),)
-    return tiles
-
-
-@triton.jit
-def visible_frames(
-    context: tl.tuple,
-    ring: tl.tuple,
-    first_frame: tl.tensor,
-    depth: tl.constexpr,
-    masked: tl.constexpr,
-    s: tl.constexpr,
-) -> tl.tuple:
-    """With `masked`, the frames are the slots of the spatial branch."""
-    found = ()
-    for step in tl.static_range(depth):
-        frame = first_frame + step * s.splits
-        visible = frame < ring[0]
-        if masked:
-            visible &= tl.load(context[2] + frame, visible, other=0) != 0
-        found += (visible,)
-    return found
-
-
-@triton.jit
-def by_split(tile: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    return tl.reshape(tile, (s.rows, s.splits, tile.shape[1]))
+        mask = visible[step] & (tile.slot < s.slots) & (tile.column < s.head_dim)
+        if source.ages is not None:
+            frames += (load_entries(source, ring, first_frame + step * s.splits, tile.slot, tile.column, mask),)
+        else:
+            # Moving the pointer, a scalar, lets all steps share one tile of offsets.
+            moved = View(view.pointer + step * s.splits * view.frame_stride, view.frame_stride, view.slot_stride)
+            frames += (load(moved, first_frame, tile.slot, tile.column, mask),)
+    return frames

@@ -1,197 +1,267 @@
-"""The forward kernel. A program computes both branches for a few slots of one head of one sample."""
+"""The forward kernel of time-space attention. `reference.py` says the same in PyTorch.
+
+For each sample, head and slot n, with attend(q, K, V) = softmax(scale * K q) V:
+
+    time[n]  = attend(q_time[n], keys[:, n], values[:, n])    its own past, in the ring's filled frames
+    space[n] = attend(q[n], k, v)                             the slots of the current frame
+    out[n]   = time[n] + space[n]
+
+With `temporal="as"`, time attends to the past of all slots instead. Tensors are [B, N, H, E], for batch, slots, heads
+and head_dim; the ring's keys and values are [B, L, N, H, E].
+
+A program computes both branches for `s.rows` slots of one head of one sample. Both use an online softmax, as in
+FlashAttention, so each key and value is read once and no weights are stored. There are two ways to read the keys:
+
+- Streamed (`attend_streamed`). A slot's own past is shared with no other query, so there is no matmul to do, and the
+  cost is memory latency. Threads therefore load `s.depth` frames before using any. If the slots are too few to occupy
+  the program's threads, each slot's frames are dealt out to `s.splits` groups of threads, whose softmaxes are merged
+  at the end.
+- Shared (`_attend_shared`). All queries see the same keys, so logits and outputs are matmuls, a block of keys at a
+  time.
+
+Time is streamed for a slot's own past, and shared for that of all slots. Space is streamed when there are few slots,
+which needs no shared memory, and shared otherwise. `triton_settings` makes these choices, and describes each field of
+`s`.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from statm_kernels.ops.time_space.triton_entries import (
+    Branch,
+    Program,
+    Ring,
+    Source,
+    StreamTile,
     by_split,
-    kept_share,
+    frames_below,
     load_entries,
     load_frames,
     locate,
+    logsumexp_pointer,
+    query_index,
     read_ring,
-    row_number,
     shared_keys,
     shared_logits,
-    stream_indices,
-    visible_frames,
+    stream_tile,
+    weight_dropout,
 )
-from statm_kernels.runtime.triton_common import LOG2_E, LOWEST, dense_view, dot, load, store, strided_view
+from statm_kernels.runtime.triton_common import (
+    LOG2_E,
+    LOWEST,
+    Dropout,
+    View,
+    dense_view,
+    dot,
+    load,
+    store,
+    strided_view,
+)
+
+
+class OnlineSoftmax(NamedTuple):
+    """A softmax over the keys seen so far, with a row for each query. A key's weight is exp2(logit - max_logit)."""
+
+    max_logit: tl.tensor  # [rows, 1]
+    weight_sum: tl.tensor  # [rows, 1]
+    value_sum: tl.tensor  # [rows, head_dim], weighted
 
 
 @triton.jit
 def forward_kernel(
+    # The op's `Inputs`. A pointer that the settings never read may be null.
     q_time: tl.tensor, keys: tl.tensor, values: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
     age_keys: tl.tensor, age_values: tl.tensor, counts: tl.tensor, slot_mask: tl.tensor, seed: tl.tensor,
-    out: tl.tensor, out_space: tl.tensor, kept: tl.tensor,
-    q_time_strides: tl.tuple, keys_strides: tl.tuple, values_strides: tl.tuple, q_strides: tl.tuple,
-    k_strides: tl.tuple, v_strides: tl.tuple, age_keys_strides: tl.tuple, age_values_strides: tl.tuple,
-    out_strides: tl.tuple,
-    mask_stride: tl.tensor, batch: tl.tensor, length: tl.tensor, scale: tl.tensor, threshold: tl.tensor,
-    gain: tl.tensor, window: tl.tensor,
+    # Outputs.
+    out: tl.tensor, out_space: tl.tensor, saved: tl.tensor,
+    # Strides of sample, frame, slot and head.
+    q_time_strides: tl.tuple, keys_strides: tl.tuple, values_strides: tl.tuple,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    age_keys_strides: tl.tuple, age_values_strides: tl.tuple, out_strides: tl.tuple,
+    # Scalars.
+    mask_stride: tl.tensor, batch: tl.tensor, length: tl.tensor, scale: tl.tensor,
+    dropout_threshold: tl.tensor, dropout_rescale: tl.tensor, window: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
-    sample, head, part = locate(s.row_blocks, s)
-    first_slot = part * s.rows
-    context = (sample, head, slot_mask + sample * mask_stride, scale, (seed, threshold, gain), window)
+    """Write the sum of the branches to `out`; or with `s.separate`, time to `out` and space to `out_space`.
+
+    In training, time's output and log-sum-exp also go to `saved`, so that the backward pass reads the ring only once.
+    """
+    sample, head, row_block = locate(s.row_blocks, s)
+    first_slot = row_block * s.rows
+    dropout = Dropout(seed, dropout_threshold, dropout_rescale)
+    program = Program(sample, head, slot_mask + sample * mask_stride, scale, dropout, window)
     ring = read_ring(counts, sample, length, s)
-    slot, column = first_slot + tl.arange(0, s.rows), tl.arange(0, s.columns)[None, :]
-    inside = (slot[:, None] < s.slots) & (column < s.width)
+    slot = first_slot + tl.arange(0, s.rows)
+    column = tl.arange(0, s.padded_head_dim)[None, :]
+    inside = (slot[:, None] < s.slots) & (column < s.head_dim)
 
-    # Space goes first: it does not wait for `count` to arrive.
-    if s.space:
-        k_view, v_view = strided_view(k, k_strides, sample, head), strided_view(v, v_strides, sample, head)
-        query = strided_view(q, q_strides, sample, head)
+    # Space goes first: it does not wait for the ring's count to arrive.
+    if s.has_space:
+        k_view = strided_view(k, k_strides, sample, head)
+        v_view = strided_view(v, v_strides, sample, head)
+        q_view = strided_view(q, q_strides, sample, head)
         if s.space_depth:
-            space = attend_space_streamed(context, query, stream_indices(first_slot, s), k_view, v_view, s)
+            space = attend_space_streamed(program, q_view, k_view, v_view, stream_tile(first_slot, s), s)
         else:
-            space, _ = _attend_shared(context, query, slot, (k_view, k_view), (v_view, v_view), (1, 0, 1), False, s)
-        if s.separate or not s.time:
-            store(
-                strided_view(out_space if s.time else out, out_strides, sample, head),
-                0,
-                slot[:, None],
-                column,
-                inside,
-                space,
-            )
+            one_frame = Ring(filled=1, newest=0, length=1)
+            frame = Branch(q_view, Source(k_view, ages=None), Source(v_view, ages=None), one_frame)
+            space, _ = _attend_shared(program, frame, slot, in_time=False, s=s)
+        if s.separate or not s.has_time:
+            space_view = strided_view(out_space if s.has_time else out, out_strides, sample, head)
+            store(space_view, 0, slot[:, None], column, inside, space)
 
-    if s.time:
-        query = strided_view(q_time, q_time_strides, sample, head)
-        key_source = strided_view(keys, keys_strides, sample, head), strided_view(age_keys, age_keys_strides, 0, head)
-        value_source = (
-            strided_view(values, values_strides, sample, head),
-            strided_view(age_values, age_values_strides, 0, head),
+    if s.has_time:
+        past = Branch(
+            query=strided_view(q_time, q_time_strides, sample, head),
+            key=Source(
+                entries=strided_view(keys, keys_strides, sample, head),
+                ages=strided_view(age_keys, age_keys_strides, 0, head) if s.has_age_keys else None,
+            ),
+            value=Source(
+                entries=strided_view(values, values_strides, sample, head),
+                ages=strided_view(age_values, age_values_strides, 0, head) if s.has_age_values else None,
+            ),
+            ring=ring,
         )
         if s.all_slots:
-            time, log_total = _attend_shared(context, query, slot, key_source, value_source, ring, True, s)
+            time, logsumexp = _attend_shared(program, past, slot, in_time=True, s=s)
         else:
-            indices = stream_indices(first_slot, s)
-            time, log_total = attend_streamed(context, query, indices, key_source, value_source, ring, True, s)
+            time, logsumexp = attend_streamed(program, past, stream_tile(first_slot, s), in_time=True, s=s)
         if s.training:
-            store(dense_view(kept, sample, head, 1, s), 0, slot[:, None], column, inside, time)
-            log_totals = kept + batch.to(tl.int64) * (s.slots * s.heads * s.width)
-            tl.store(log_totals + row_number(context, slot[:, None], s), log_total, slot[:, None] < s.slots)
-        if s.space and not s.separate:
+            store(dense_view(saved, sample, head, 1, s), 0, slot[:, None], column, inside, time)
+            logsumexps = logsumexp_pointer(saved, batch, s)
+            tl.store(logsumexps + query_index(program, slot[:, None], s), logsumexp, slot[:, None] < s.slots)
+        if s.has_space and not s.separate:
             time += space
         store(strided_view(out, out_strides, sample, head), 0, slot[:, None], column, inside, time)
 
 
 @triton.jit
-def attend_space_streamed(
-    context: tl.tuple, query: tl.tuple, indices: tl.tuple, k: tl.tuple, v: tl.tuple, s: tl.constexpr
-) -> tl.tensor:
-    """Space as a ring with a frame for each slot, which all queries read."""
-    keys, values = (k[0], k[2], 0), (v[0], v[2], 0)
-    return attend_streamed(context, query, indices, (keys, keys), (values, values), (s.slots, 0, 1), False, s)[0]
+def attend_space_streamed(program: Program, q: View, k: View, v: View, tile: StreamTile, s: tl.constexpr) -> tl.tensor:
+    """Stream the spatial keys, by viewing slot j as frame j of a ring that is the same for every query."""
+    keys = View(k.pointer, frame_stride=k.slot_stride, slot_stride=0)
+    values = View(v.pointer, frame_stride=v.slot_stride, slot_stride=0)
+    ring = Ring(filled=s.slots, newest=0, length=s.slots)
+    branch = Branch(q, Source(keys, ages=None), Source(values, ages=None), ring)
+    out, _ = attend_streamed(program, branch, tile, in_time=False, s=s)
+    return out
 
 
 @triton.jit
 def attend_streamed(
-    context: tl.tuple,
-    query: tl.tuple,
-    indices: tl.tuple,
-    key_source: tl.tuple,
-    value_source: tl.tuple,
-    ring: tl.tuple,
-    in_time: tl.constexpr,
-    s: tl.constexpr,
+    program: Program, branch: Branch, tile: StreamTile, in_time: tl.constexpr, s: tl.constexpr
 ) -> tl.tuple:
-    """Each slot reads its keys for itself, one per frame of `ring`, with no matrix product and no shared memory."""
-    _, slot, column = indices
-    q = load(query, 0, slot, column, (slot < s.slots) & (column < s.width)).to(tl.float32) * (context[3] * LOG2_E)
-    operands = context, q, key_source, value_source, ring, indices
-    top, total, out = tl.full(slot.shape, LOWEST, tl.float32), tl.zeros(slot.shape, tl.float32), tl.zeros_like(q)
+    """Attend with each slot over its own entry of each frame. Returns the output and the base-2 log-sum-exp."""
+    inside = (tile.slot < s.slots) & (tile.column < s.head_dim)
+    q = load(branch.query, 0, tile.slot, tile.column, inside).to(tl.float32) * (program.scale * LOG2_E)
+    softmax = OnlineSoftmax(
+        max_logit=tl.full(tile.slot.shape, LOWEST, tl.float32),
+        weight_sum=tl.zeros(tile.slot.shape, tl.float32),
+        value_sum=tl.zeros_like(q),
+    )
     if in_time:
         # Deep passes hide the latency of a long ring. A shallow last pass spares a short ring their idle steps.
-        deep_frames = tl.maximum(ring[0] - s.last_depth * s.splits, 0)
-        for start in range(0, deep_frames, s.depth * s.splits):
-            top, total, out = _stream_pass(operands, start, top, total, out, s.depth, True, s)
-        rest = tl.cdiv(deep_frames, s.depth * s.splits) * (s.depth * s.splits)
-        if rest < ring[0]:
-            top, total, out = _stream_pass(operands, rest, top, total, out, s.last_depth, True, s)
+        frames_per_pass: tl.constexpr = s.depth * s.splits
+        deep_frames = tl.maximum(branch.ring.filled - s.last_depth * s.splits, 0)
+        for start in range(0, deep_frames, frames_per_pass):
+            softmax = _stream_pass(softmax, program, branch, tile, q, start, s.depth, in_time, s)
+        done = tl.cdiv(deep_frames, frames_per_pass) * frames_per_pass
+        if done < branch.ring.filled:
+            softmax = _stream_pass(softmax, program, branch, tile, q, done, s.last_depth, in_time, s)
     else:
         for start in range(0, s.slots, s.space_depth * s.splits):
-            top, total, out = _stream_pass(operands, start, top, total, out, s.space_depth, False, s)
-    if s.splits > 1:
-        tops = by_split(top, s)
-        top = tl.max(tops, 1)
-        share = tl.exp2(tops - top[:, None, :])
-        out, total = tl.sum(by_split(out, s) * share, 1), tl.sum(by_split(total, s) * share, 1)
-    return _normalise(out, top, total)
+            softmax = _stream_pass(softmax, program, branch, tile, q, start, s.space_depth, in_time, s)
+    return _finish(_merge_splits(softmax, s) if s.splits > 1 else softmax)
 
 
 @triton.jit
 def _stream_pass(
-    operands: tl.tuple,
+    softmax: OnlineSoftmax,
+    program: Program,
+    branch: Branch,
+    tile: StreamTile,
+    q: tl.tensor,
     start: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    out: tl.tensor,
     depth: tl.constexpr,
     in_time: tl.constexpr,
     s: tl.constexpr,
-) -> tl.tuple:
-    """Fold `depth` frames per split into a running softmax."""
-    context, q, key_source, value_source, ring, indices = operands
-    first_frame, slot, column = start + indices[0], indices[1], indices[2]
-    visible = visible_frames(context, ring, first_frame, depth, s.masked and not in_time, s)
-    k = load_frames(key_source, ring, first_frame, slot, column, visible, in_time and s.aged_keys, s)
-    v = load_frames(value_source, ring, first_frame, slot, column, visible, in_time and s.aged_values, s)
-    logits, new_top = (), top
+) -> OnlineSoftmax:
+    """Add the `depth * s.splits` frames from `start` on to the softmax. `q` is already scaled."""
+    first_frame = start + tile.split
+    # In space the "frames" are slots, which the mask may hide. A hidden slot still sees its own past.
+    flags = program.slot_mask if s.has_slot_mask and not in_time else None
+    visible = frames_below(branch.ring.filled, first_frame, depth, flags, s)
+    k = load_frames(branch.key, branch.ring, first_frame, tile, visible, s)
+    v = load_frames(branch.value, branch.ring, first_frame, tile, visible, s)
+
+    logits = ()
+    max_logit = softmax.max_logit
     for step in tl.static_range(depth):
         logits += (tl.where(visible[step], tl.sum(q * k[step], 1, keep_dims=True), float("-inf")),)
-        new_top = tl.maximum(new_top, logits[step])
-    decay = tl.exp2(top - new_top)
-    total, out = total * decay, out * decay
+        max_logit = tl.maximum(max_logit, logits[step])
+
+    decay = tl.exp2(softmax.max_logit - max_logit)  # moves the earlier sums to the new maximum
+    weight_sum = softmax.weight_sum * decay
+    value_sum = softmax.value_sum * decay
     for step in tl.static_range(depth):
-        weight = tl.exp2(logits[step] - new_top)
-        total += weight
-        if s.dropout:
-            weight *= kept_share(context, slot, first_frame + step * s.splits, in_time, s)
-        out += weight * v[step]
-    return new_top, total, out
+        weight = tl.exp2(logits[step] - max_logit)
+        weight_sum += weight
+        if s.has_dropout:
+            weight *= weight_dropout(program, tile.slot, first_frame + step * s.splits, in_time, s)
+        value_sum += weight * v[step]
+    return OnlineSoftmax(max_logit, weight_sum, value_sum)
+
+
+@triton.jit
+def _merge_splits(softmax: OnlineSoftmax, s: tl.constexpr) -> OnlineSoftmax:
+    """Combine the softmaxes of each slot's splits: from `s.rows * s.splits` rows to `s.rows`."""
+    max_of_split = by_split(softmax.max_logit, s)
+    max_logit = tl.max(max_of_split, 1)
+    decay = tl.exp2(max_of_split - max_logit[:, None, :])
+    value_sum = tl.sum(by_split(softmax.value_sum, s) * decay, 1)
+    weight_sum = tl.sum(by_split(softmax.weight_sum, s) * decay, 1)
+    return OnlineSoftmax(max_logit, weight_sum, value_sum)
 
 
 @triton.jit
 def _attend_shared(
-    context: tl.tuple,
-    query: tl.tuple,
-    slot: tl.tensor,
-    key_source: tl.tuple,
-    value_source: tl.tuple,
-    ring: tl.tuple,
-    in_time: tl.constexpr,
-    s: tl.constexpr,
+    program: Program, branch: Branch, slot: tl.tensor, in_time: tl.constexpr, s: tl.constexpr
 ) -> tl.tuple:
-    """All slots see the same keys: every slot of every frame in `ring`. Space is a ring of one frame."""
-    column = tl.arange(0, s.columns)[None, :]
-    top = tl.full((s.rows, 1), LOWEST, tl.float32)
-    total = tl.zeros((s.rows, 1), tl.float32)
-    out = tl.zeros((s.rows, s.columns), tl.float32)
-    for start in range(0, ring[0] * s.slots, s.keys):
-        key = start + tl.arange(0, s.keys)
-        keys = shared_keys(context, ring, key, s)
-        frame, key_slot, visible = keys
-        mask = visible[:, None] & (column < s.width)
-        v = load_entries(value_source, ring, frame[:, None], key_slot[:, None], column, mask, in_time and s.aged_values)
-        logits = shared_logits(context, query, slot, key_source, ring, keys, in_time and s.aged_keys, s)
-        new_top = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
-        weights, decay = tl.exp2(logits - new_top), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        if s.dropout:
-            weights *= kept_share(context, slot[:, None], key[None, :], in_time, s)
-        if s.windowed:  # a weight of zero would not keep NaN from the rows that cannot see it
-            broken = ~(tl.abs(v.to(tl.float32)) < float("inf"))
-            reached = dot(tl.where(logits == float("-inf"), 0.0, 1.0), broken.to(tl.float32), s) > 0
-            out, v = tl.where(reached, float("nan"), out), tl.where(broken, 0.0, v)
-        out = out * decay + dot(weights, v, s)
-        top = new_top
-    return _normalise(out, top, total)
+    """Attend over every slot of every frame of the ring. Returns the output and the base-2 log-sum-exp."""
+    column = tl.arange(0, s.padded_head_dim)[None, :]
+    max_logit = tl.full((s.rows, 1), LOWEST, tl.float32)
+    weight_sum = tl.zeros((s.rows, 1), tl.float32)
+    value_sum = tl.zeros((s.rows, s.padded_head_dim), tl.float32)
+    for start in range(0, branch.ring.filled * s.slots, s.key_block):
+        key = start + tl.arange(0, s.key_block)
+        keys = shared_keys(program, branch.ring, key, s)
+        mask = keys.visible[:, None] & (column < s.head_dim)
+        v = load_entries(branch.value, branch.ring, keys.frame[:, None], keys.slot[:, None], column, mask)
+        logits = shared_logits(program, branch, slot, keys, s)
+
+        new_max = tl.maximum(max_logit, tl.max(logits, 1, keep_dims=True))
+        weights = tl.exp2(logits - new_max)
+        decay = tl.exp2(max_logit - new_max)  # moves the earlier sums to the new maximum
+        weight_sum = weight_sum * decay + tl.sum(weights, 1, keep_dims=True)
+        if s.has_dropout:
+            weights *= weight_dropout(program, slot[:, None], key[None, :], in_time, s)
+        if s.windowed:
+            # 0 * NaN is NaN, so a value that is not finite would reach rows outside its window. Take it out of the
+            # matmul, and give NaN only to the rows that see it.
+            not_finite = ~(tl.abs(v.to(tl.float32)) < float("inf"))
+            sees_it = dot(tl.where(logits == float("-inf"), 0.0, 1.0), not_finite.to(tl.float32), s) > 0
+            value_sum = tl.where(sees_it, float("nan"), value_sum)
+            v = tl.where(not_finite, 0.0, v)
+        value_sum = value_sum * decay + dot(weights, v, s)
+        max_logit = new_max
+    return _finish(OnlineSoftmax(max_logit, weight_sum, value_sum))
 
 
 @triton.jit
-def _normalise(out: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """The weighted mean and the base-2 log-sum-exp. With nothing to attend to, `out` is and stays zero."""
-    total = tl.where(total == 0, 1.0, total)
-    return out * (1 / total), top + tl.log2(total)
+def _finish(softmax: OnlineSoftmax) -> tl.tuple:
+    """The weighted mean of the values, and the base-2 log-sum-exp. A row with nothing to attend to gets zeros."""
+    weight_sum = tl.where(softmax.weight_sum == 0, 1.0, softmax.weight_sum)
+    return softmax.value_sum * (1 / weight_sum), softmax.max_logit + tl.log2(weight_sum)
