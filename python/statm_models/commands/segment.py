@@ -65,7 +65,8 @@ def segment(
     total = count_frames(video)
     capped = model.predictor.capacity is None and "capacity" not in overrides and (total or math.inf) > MAX_CAPACITY
     if capped:
-        model.predictor.capacity = MAX_CAPACITY
+        # Every predictor that takes an unlimited capacity lets it be set.
+        model.predictor.capacity = MAX_CAPACITY  # type: ignore[misc]
     frames = tracked(chain([first], frames), "Segmenting", total)
     with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
         writer = _Writer(partial, stack, attention)

@@ -1,11 +1,12 @@
 """Where the weights of SlotFormer's published SAVi live in our extractor, and the config that their shapes imply."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
 from statm_kernels import BroadcastDecoder
+from statm_kernels.toolkit import Conv
 from statm_models.families.extractor.config import ExtractorConfig
 from statm_models.families.extractor.model import Extractor, SlotMLP
 from statm_models.families.record import PublishedWeights
@@ -13,6 +14,7 @@ from statm_models.storage.place import Place, Places, as_1x1_kernel, layer_place
 from statm_models.storage.published_arrays import Array
 from statm_models.storage.state_dicts import StateDict, count_layers
 from statm_models.tracking.published_gru import gru_places
+from statm_models.tracking.unconditioned import LearnedSlots
 
 
 def extractor_layout(model: Extractor) -> dict[str, Place]:
@@ -32,7 +34,7 @@ def extractor_layout(model: Extractor) -> dict[str, Place]:
         "slot_attention.project_q.1": corrector.query,
         "slot_attention.project_k": corrector.key,
         "slot_attention.project_v": corrector.value,
-        "slot_attention.mlp": corrector.mlp,
+        "slot_attention.mlp": cast(nn.Module, corrector.mlp),
     }
     for number, conv in enumerate(encoder.convs):
         layers[f"encoder.{number}.0"] = conv
@@ -41,7 +43,7 @@ def extractor_layout(model: Extractor) -> dict[str, Place]:
         layers[f"encoder_out_layer.{number}"] = layer
     places = dict(layer_places("", layers))
     places["encoder_pos_embedding.grid"] = Place(encoder.position.grid[None], fixed=True)
-    places["init_latents"] = Place(model.initial_slots.slots, with_batch_axis)
+    places["init_latents"] = Place(cast(LearnedSlots, model.initial_slots).slots, with_batch_axis)
     places.update(gru_places("slot_attention.", corrector))
     places.update(decoder_places(model.decoder))
     return places
@@ -51,11 +53,11 @@ def decoder_places(decoder: BroadcastDecoder) -> Places:
     """Those of the decoder, of which the published SlotFormer holds a copy."""
     yield from layer_places("", {"decoder_pos_embedding.dense": decoder.position.project})
     yield "decoder_pos_embedding.grid", Place(decoder.position.grid[None], fixed=True)
-    for number, conv in enumerate(decoder.convs):
+    for number, conv in enumerate(cast(Iterable[Conv], decoder.convs)):
         # Theirs are transposed convolutions, whose kernels are [in, out, ...] and mirrored.
         kernel = Place(conv.weight, lambda weight: weight.transpose(0, 1), convert=lambda array: array.flip(2, 3))
         yield f"decoder.{number}.0.weight", kernel
-        yield f"decoder.{number}.0.bias", Place(conv.bias)
+        yield f"decoder.{number}.0.bias", Place(cast(Tensor, conv.bias))
     readout = f"decoder.{len(decoder.convs)}"
     yield f"{readout}.weight", Place(decoder.readout.weight, as_1x1_kernel, convert=_mask_logit_first)
     yield f"{readout}.bias", Place(decoder.readout.bias, convert=_mask_logit_first)

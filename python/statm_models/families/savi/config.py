@@ -6,8 +6,8 @@ from statm_kernels.toolkit import expect_choice, expect_positive, expect_probabi
 
 TARGET_CHANNELS = {"depth": 1, "flow": 3, "rgb": 3}
 # The values of `first_slots` that condition the slots on the first frame's objects, and those that do not.
-HINTS = ("boxes", "centres", "masks")
-UNHINTED = ("learned", "noise", "gaussian")
+_CONDITIONED = ("boxes", "centres", "masks")
+_UNCONDITIONED = ("learned", "noise", "gaussian")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class SAViConfig:
     @property
     def hinted(self) -> bool:
         """Whether the slots are conditioned on the first frame's objects."""
-        return self.first_slots in HINTS
+        return self.first_slots in _CONDITIONED
 
     def unused(self) -> dict[str, str]:
         """The fields that have no effect beside the others, each with the reason."""
@@ -92,7 +92,7 @@ class SAViConfig:
         expect_positive(**{name: getattr(self, name) for name in sizes})
         expect_choice("size", self.size, range(1, 4097))
         expect_choice("slots", self.slots, range(1, 257))
-        expect_choice("first_slots", self.first_slots, HINTS + UNHINTED)
+        expect_choice("first_slots", self.first_slots, _CONDITIONED + _UNCONDITIONED)
         expect_choice("predictor", self.predictor, ("block", "dynamics", "slotformer"))
         expect_choice("backbone", self.backbone, ("cnn", "resnet"))
         expect_choice("transformer_layers", self.transformer_layers, range(65))

@@ -11,7 +11,7 @@ from statm_kernels.toolkit import Conv, PositionEmbedding
 from statm_models.families.savi.encoder import Encoder
 from statm_models.families.savi.initial_slots import BoxSlots
 from statm_models.families.savi.model import SAVi
-from statm_models.families.savi.resnet import ResNet
+from statm_models.families.savi.resnet import Block, ResNet
 from statm_models.storage.place import Place, Places, with_batch_axis
 
 
@@ -37,8 +37,11 @@ def canonical_path(path: str) -> str:
 
 
 def _savi(model: SAVi) -> Places:
-    usual = isinstance(model.initial_slots, BoxSlots) and isinstance(model.predictor, STATM)
-    if not usual or not isinstance(model.decoder, BroadcastDecoder):
+    if not (
+        isinstance(model.initial_slots, BoxSlots)
+        and isinstance(model.predictor, STATM)
+        and isinstance(model.decoder, BroadcastDecoder)
+    ):
         raise ValueError(
             "only models with boxes or centres, the block and a convolutional decoder have a published form to load"
         )
@@ -58,14 +61,15 @@ def _encoder(path: str, encoder: Encoder) -> Places:
     yield from _mlp(f"{path}PositionEmbedding_0/MLP_0/", encoder.mlp)
     if encoder.transformer is not None:
         projection, _, *layers = encoder.transformer
-        yield from _dense(f"{path}Dense_0/", projection)
-        for index, layer in enumerate(layers):
+        yield from _dense(f"{path}Dense_0/", cast(nn.Linear, projection))
+        for index, layer in enumerate(cast(list[nn.TransformerEncoderLayer], layers)):
             yield from _transformer_layer(f"{path}Transformer_0/TransformerBlock{index}/", layer)
 
 
 def _resnet(path: str, resnet: ResNet) -> Places:
+    # Each name has a gap, which "conv" fills for the convolution and "bn" for its norm.
     normed = {f"{path}init_{{}}": resnet.stem}
-    for stage, blocks in enumerate(resnet.stages, 1):
+    for stage, blocks in enumerate(cast(Iterable[Iterable[Block]], resnet.stages), 1):
         for number, block in enumerate(blocks, 1):
             parts = {"{}1": block.first, "{}2": block.second, "proj_{}": block.skip}
             normed |= {f"{path}stage{stage}/block{number}/{name}": part for name, part in parts.items() if part}

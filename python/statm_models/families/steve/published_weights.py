@@ -1,31 +1,35 @@
 """Where the published STEVE's weights live in our model, and the config that their shapes imply."""
 
 import math
+from collections.abc import Iterable
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from statm_kernels import SlotAttention
 from statm_models.families.record import PublishedWeights
 from statm_models.families.steve.config import PATCH, STEVEConfig
+from statm_models.families.steve.dvae import DVAE
 from statm_models.families.steve.model import STEVE
+from statm_models.families.steve.predictor import Predictor
+from statm_models.families.steve.token_decoder import TokenDecoder
 from statm_models.storage.place import Place, Places, layer_places, with_batch_axis
 from statm_models.storage.state_dicts import StateDict, count_layers
+from statm_models.tracking.plain_encoder import PlainEncoder
 from statm_models.tracking.published_gru import gru_places
+from statm_models.tracking.unconditioned import GaussianSlots
 
 _ENCODER = "steve_encoder."
 _SAVI = "steve_encoder.savi."
 _DECODER = "steve_decoder."
 
-# torch does not type the items of a ModuleList or a Sequential, and these functions walk through many.
-_Module = Any
-
 
 def steve_layout(model: STEVE) -> dict[str, Place]:
     """The place of each entry of the published state dict."""
     places = dict(_dvae(model.dvae))
-    places.update(_encoder(model.encoder))
+    places.update(_encoder(cast(PlainEncoder, model.encoder)))
     places[f"{_ENCODER}slot_proj.weight"] = Place(model.to_context.weight)
     places.update(_slot_attention(model.initial_slots, model.corrector))
     places.update(_predictor(model.predictor))
@@ -33,10 +37,10 @@ def steve_layout(model: STEVE) -> dict[str, Place]:
     return places
 
 
-def _dvae(dvae: _Module) -> Places:
-    first, *doublings, last = dvae.decoder
+def _dvae(dvae: DVAE) -> Places:
+    first, *doublings, last = _items(dvae.decoder)
     layers = {"encoder.0.m": dvae.patches, "encoder.7": dvae.encoder[6], "decoder.0.m": first, "decoder.11": last}
-    for number, layer in enumerate(dvae.encoder[:6], 1):
+    for number, layer in enumerate(list(dvae.encoder)[:6], 1):
         layers[f"encoder.{number}.m"] = layer
     for start, doubling in zip((1, 6), doublings, strict=True):
         for number, layer in enumerate((doubling.conv, *doubling.mlp), start):
@@ -44,7 +48,7 @@ def _dvae(dvae: _Module) -> Places:
     yield from layer_places("dvae.", layers, as_convolutions=True)
 
 
-def _encoder(encoder: _Module) -> Places:
+def _encoder(encoder: PlainEncoder) -> Places:
     convs = dict(zip(("cnn.0.m", "cnn.1.m", "cnn.2.m", "cnn.3"), encoder.convs, strict=True))
     convs["pos.projection"] = encoder.position.project
     yield from layer_places(_ENCODER, convs, as_convolutions=True)
@@ -52,26 +56,27 @@ def _encoder(encoder: _Module) -> Places:
     yield f"{_ENCODER}pos.pe", Place(encoder.position.grid.movedim(2, 0)[None], fixed=True)
 
 
-def _slot_attention(initial_slots: _Module, corrector: _Module) -> Places:
+def _slot_attention(initial_slots: GaussianSlots, corrector: SlotAttention) -> Places:
     yield f"{_SAVI}slot_mu", Place(initial_slots.mean, with_batch_axis)
     yield f"{_SAVI}slot_log_sigma", Place(initial_slots.log_deviation, with_batch_axis)
+    mlp = cast(nn.Sequential, corrector.mlp)
     layers = {
         "norm_inputs": corrector.feature_norm,
         "norm_slots": corrector.slot_norm,
-        "norm_mlp": corrector.mlp[0],
+        "norm_mlp": mlp[0],
         "project_q": corrector.query,
         "project_k": corrector.key,
         "project_v": corrector.value,
-        "mlp.0": corrector.mlp[1],
-        "mlp.2": corrector.mlp[3],
+        "mlp.0": mlp[1],
+        "mlp.2": mlp[3],
     }
     yield from layer_places(_SAVI, layers)
     yield from gru_places(_SAVI, corrector)
 
 
-def _predictor(predictor: _Module) -> Places:
+def _predictor(predictor: Predictor) -> Places:
     yield from layer_places(_SAVI, {"predictor.layer_norm": predictor.norm})
-    for number, block in enumerate(predictor.blocks):
+    for number, block in enumerate(_items(predictor.blocks)):
         path = f"{_SAVI}predictor.blocks.{number}."
         attention = block.attention
         if attention.temporal:
@@ -83,7 +88,7 @@ def _predictor(predictor: _Module) -> Places:
             yield f"{path}attn.proj_{letter}.weight", Place(attention.in_proj.weight, itemgetter(rows))
 
 
-def _token_decoder(decoder: _Module) -> Places:
+def _token_decoder(decoder: TokenDecoder) -> Places:
     yield f"{_DECODER}bos", Place(decoder.start, lambda start: start[None, None])
     yield f"{_DECODER}pos.pe", Place(decoder.positions, with_batch_axis)
     layers = {"dict.dictionary": decoder.embedding, "tf.layer_norm": decoder.norm, "head": decoder.head}
@@ -103,6 +108,11 @@ def _token_decoder(decoder: _Module) -> Places:
                 f"{name}.proj_o": attention.out,
             }
             yield from layer_places(path, layers)
+
+
+def _items(container: Iterable[nn.Module]) -> list[Any]:
+    """torch does not type the layers in a ModuleList or a Sequential."""
+    return list(container)
 
 
 def _feed_forward(path: str, mlp: nn.Sequential) -> Places:
