@@ -82,11 +82,6 @@ def select_backend(
     return "reference"
 
 
-def choose(wanted: str, device: torch.device, obstacle: str | None = None) -> str:
-    """Going away: call `select_backend(device, reason)`."""
-    return select_backend(device, obstacle, request=wanted)
-
-
 def shortcuts_allowed() -> bool:
     """Whether a layer may leave its plain form for a faster or leaner one. Not under `use_backend("reference")`."""
     return requested != "reference"

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.compat import bare_apply  # noqa: F401
 from statm_kernels.runtime.layout_cache import Tensors, autocast_dtype
 from statm_kernels.runtime.op import InputsT, Op, OptionsT, Plan, any_needs_grad, beyond_kernels, first_tensor
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from statm_kernels.runtime import backend, compat
-from statm_kernels.runtime.compat import is_transformed  # noqa: F401
 
 Tensors = Sequence[Tensor | None]
 Value = TypeVar("Value")

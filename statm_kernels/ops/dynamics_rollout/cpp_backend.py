@@ -10,7 +10,6 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, LayerOptions, LayerWeights, Options
-from statm_kernels.ops.dynamics_rollout.op import rollout  # noqa: F401
 from statm_kernels.ops.linear.cpp_backend import prepared_linear
 from statm_kernels.ops.time_space import arguments as attention
 from statm_kernels.ops.time_space import cpp_backend as attention_backend

@@ -1,16 +1,14 @@
 """`linear`: a linear layer on our matmul, which in float32 is twice as fast as torch's on AMD processors."""
 
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from statm_kernels.ops.linear.reference import linear_reference
 from statm_kernels.runtime import backend
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.cpu_shortcut import CpuShortcut
-from statm_kernels.runtime.unmodified import is_unmodified
 
 
 class Inputs(NamedTuple):
@@ -70,22 +68,3 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
         return linear_reference(x, weight, bias, relu)
     (out,) = OP((x, weight, bias), (relu,))
     return out
-
-
-def through(layer: Any, x: Tensor) -> Tensor:
-    """Going away."""
-    if not x.is_cpu or torch.compiler.is_compiling():
-        return layer(x)
-    if is_unmodified(layer, nn.Sequential):
-        return reduce(lambda x, part: through(part, x), layer, x)
-    return linear(x, layer.weight, layer.bias) if is_unmodified(layer, nn.Linear) else layer(x)
-
-
-class Linear(nn.Linear):
-    """Going away."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-    def forward_relu(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, relu=True)

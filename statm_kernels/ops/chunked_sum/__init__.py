@@ -1,1 +1,0 @@
-"""A loss in the memory of one chunk."""
