@@ -12,6 +12,7 @@ from statm_kernels.diagnostics.machine import default_device
 
 
 def main() -> int:
+    """Run the chosen suites and write their reports. Returns 1 if any case failed."""
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for results, tables and plots")

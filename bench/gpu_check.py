@@ -13,11 +13,16 @@ from bench.suites import SUITES
 from statm_kernels.diagnostics import environment
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS, TEST_SECONDS, TABLE3_SECONDS = 580, 200, 60
+TOTAL_SECONDS = 580
+TEST_SECONDS = 200
+TABLE3_SECONDS = 60
 
 
 def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
-    """Each stage is a process of its own, so that a crash or a hang costs only that stage."""
+    """Run `python -m *arguments` for at most `seconds`, with a log in `out`, and say whether it passed.
+
+    Each stage is a process of its own, so that a crash or a hang costs only that stage.
+    """
     log = out / f"{name}.log"
     print(f"== {name}", flush=True)
     with log.open("w") as file:
@@ -29,6 +34,7 @@ def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> boo
 
 
 def main() -> int:
+    """Run every stage within `TOTAL_SECONDS`. Returns 1 if any failed."""
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="results go to a new folder in this one")
     parser.add_argument(

@@ -16,7 +16,7 @@ from statm_models.util.prefetch import read_ahead
 
 
 def clips_per_second(data: Path, preset: str, workers: int, batches: int) -> float:
-    """Through the trainer's own loader, after each worker's first batch."""
+    """The throughput of the trainer's own loader over `batches` batches per worker, after each worker's first."""
     config, settings = PRESETS[preset]
     order = Order(
         Windows(MOVi(data, "train"), config, settings.frames, config.targets, settings.crop),
@@ -29,6 +29,7 @@ def clips_per_second(data: Path, preset: str, workers: int, batches: int) -> flo
 
 
 def main() -> None:
+    """Print the throughput for the small and the large preset."""
     parser = argparse.ArgumentParser(prog="python -m bench.loading", description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--workers", type=int, default=os.cpu_count())

@@ -13,10 +13,12 @@ CPU = torch.device("cpu")
 
 
 def seconds(work: str) -> dict[str, float]:
+    """The time of each form of the small model, for "training" or "inference"."""
     case = {"model": "small", "work": work, "batch": 4, "dtype": "float32"}
     calls = contest(case | {"slots": "all"}, CPU, True).calls
     ours = calls.pop("ours")
-    calls["on oneDNN"] = patch("statm_kernels.ops.convolution.op._suits_winograd", lambda *_: False)(ours)
+    without_winograd = patch("statm_kernels.ops.convolution.op._suits_winograd", lambda *_: False)
+    calls["on oneDNN"] = without_winograd(ours)
     calls["with Winograd"] = ours
     calls["with MOVi's counts"] = contest(case | {"slots": "movi"}, CPU, False).calls["ours"]
     return {name: timing.seconds for name, timing in time_interleaved(calls, CPU, seconds=0.5).items()}

@@ -8,23 +8,37 @@ import torch
 
 from statm_kernels.diagnostics.timing import Call
 
+# The settings of one measurement, as its JSON row stores them. Each suite has its own keys, and all have "dtype".
 Case = dict[str, Any]
 Size = Literal["toy", "short", "full"]
 
 
 @dataclass(frozen=True)
 class Contest:
-    calls: dict[str, Call]  # "ours" and its rivals
-    necessary_bytes: int = 0
+    """The calls that are timed against each other for one case, and the work that they do."""
+
+    calls: dict[str, Call]  # "ours" and its rivals, by name
+    necessary_bytes: int = 0  # the least that any form must read and write
     resident_bytes: int = 0  # the data that would have to stay in a cache for the cache to help
     flops: int = 0
-    shown: str | None = None  # a slower form that is timed to be shown, with its "compiled " twin if there is one
-    tracks_memory: bool = False
-    ungraphed: tuple[str, ...] = ()  # calls that read the device, and so keep their eager time among graphs
+    shown: str | None = None  # a slower form, reported beside the rivals with its "compiled " twin if there is one
+    tracks_memory: bool = False  # whether to measure each call's peak memory too
+    ungraphed: tuple[str, ...] = ()  # calls that sync with the GPU, and so cannot be captured in a CUDA graph
+
+
+# Builds a case's contest on a device. The flag says whether to include the `torch.compile` rivals.
+ContestBuilder = Callable[[Case, torch.device, bool], Contest]
 
 
 @dataclass(frozen=True)
 class Suite:
+    """A list of cases, and how to build the contest for each."""
+
     cases: Callable[[torch.device, Size], list[Case]]
-    contest: Callable[[Case, torch.device, bool], Contest]  # the flag: with the `torch.compile` rivals
+    contest: ContestBuilder
     groups: tuple[str, ...]  # the keys of a case by which results are averaged
+
+
+def dtypes_for(device: torch.device) -> tuple[str, ...]:
+    """The names of the dtypes to measure on `device`. The last is the one that training uses there."""
+    return ("float32", "bfloat16") if device.type == "cuda" else ("float32",)

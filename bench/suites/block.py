@@ -3,134 +3,178 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from bench.suite import Case, Contest, Size, Suite
-from bench.suites.block_rivals import growing_step, published_step, ring_step
+from bench.suite import Case, Contest, Size, Suite, dtypes_for
+from bench.suites.block_rivals import Attention, KVCache, growing_step, published_step, ring_step
 from statm_kernels import STATM, RingMemory
 from statm_kernels.diagnostics import rivals
 from statm_kernels.diagnostics.timing import Call
 
-CAPACITY, OBSERVED, STEPS = 24, 6, 42
-WORKS = (("step", 1), ("rollout", STEPS), ("loop", 6), ("loop", 24), ("sequence", 6), ("sequence", 24))
-SMALL, LARGE = (11, 128, 256), (24, 256, 1024)  # slots, qkv and MLP widths of STATM-SAVi and of STATM-SAVi++
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DIM = 128
+CAPACITY = 24
+OBSERVED = 6  # frames before a rollout
+ROLLOUT_STEPS = 42
+# Each kind of work, with its number of frames.
+WORKS = (("step", 1), ("rollout", ROLLOUT_STEPS), ("loop", 6), ("loop", 24), ("sequence", 6), ("sequence", 24))
+
+
+class Shape(NamedTuple):
+    """The sizes of a case."""
+
+    batch: int
+    slots: int
+    qkv: int
+    mlp: int
+    dtype: str
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
-    half = "bfloat16" if device.type == "cuda" else "float32"
+    """The cases of a run of this size: each of `WORKS` at each shape."""
+    dtypes = dtypes_for(device)
+    statm_savi = Shape(batch=32, slots=11, qkv=128, mlp=256, dtype=dtypes[-1])
+    statm_savi_pp = Shape(batch=32, slots=24, qkv=256, mlp=1024, dtype=dtypes[-1])
     if size == "toy":
-        shapes = [(2, (3, 16, 16), "float32")]
+        shapes = [Shape(batch=2, slots=3, qkv=16, mlp=16, dtype="float32")]
     elif size == "short":
-        shapes = [(32, SMALL, half)]
+        shapes = [statm_savi]
     else:
-        shapes = [(batch, SMALL, dtype) for batch, dtype in product((1, 32, 256), dict.fromkeys(("float32", half)))]
-        shapes += [(32, LARGE, half)] * (device.type == "cuda")
-    names = ("work", "frames", "batch", "slots", "qkv", "mlp", "dtype")
-    return [
-        dict(zip(names, (*work, batch, *widths, dtype), strict=True))
-        for work in WORKS
-        for batch, widths, dtype in shapes
-    ]
+        shapes = [statm_savi._replace(batch=batch, dtype=dtype) for batch, dtype in product((1, 32, 256), dtypes)]
+        if device.type == "cuda":
+            shapes.append(statm_savi_pp)
+    return [{"work": work, "frames": frames} | shape._asdict() for work, frames in WORKS for shape in shapes]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
+    """The block and its rivals on the same weights. "step" and "rollout" are inference; the others have a backward."""
     torch.manual_seed(0)
-    work, frames, dtype = case["work"], case["frames"], getattr(torch, case["dtype"])
+    work = case["work"]
+    dtype = getattr(torch, case["dtype"])
     block = STATM(qkv_dim=case["qkv"], mlp_dim=case["mlp"], capacity=CAPACITY).to(device, dtype)
-    given = {"step": CAPACITY, "rollout": OBSERVED}.get(work, int(frames))
-    clip = torch.randn(case["batch"], given, case["slots"], 128, dtype=dtype, device=device)
-    attentions: dict[str, Any] = {rival.__name__: rival for rival in rivals.EAGER}
+    frames: int = case["frames"]
+    clip_frames = {"step": CAPACITY, "rollout": OBSERVED}.get(work, frames)
+    clip = torch.randn(case["batch"], clip_frames, case["slots"], DIM, dtype=dtype, device=device)
+    attentions: dict[str, Attention] = {rival.__name__: rival for rival in rivals.EAGER}
     if compiled:  # of the compiled forms, the one that the op's own benchmark finds fastest there
         fused_space = device.type == "cuda" and case["slots"] > 16 and case["batch"] > 1
         attentions["compiled"] = rivals.mixed if fused_space else rivals.broadcast
-    if work in ("step", "rollout"):
-        calls = {
-            name: torch.no_grad()(call)
-            for name, call in (_steps if work == "step" else _rollouts)(block, clip, attentions).items()
-        }
+
+    inference = work in ("step", "rollout")
+    calls: dict[str, Call]
+    if inference:
+        build = _steps if work == "step" else _rollouts
+        calls = {name: torch.no_grad()(call) for name, call in build(block, clip, attentions).items()}
     else:
         leaves = [clip.requires_grad_(), *block.parameters()]
-        forwards = loops(block, clip, attentions, work == "sequence")
-        calls = {
-            name: rivals.with_backward(partial(lambda forward: (forward(),), forward), leaves)
-            for name, forward in forwards.items()
-        }
+        forwards = _training_loops(block, clip, attentions, as_sequence=work == "sequence")
+        calls = {name: _with_backward(forward, leaves) for name, forward in forwards.items()}
 
-    weights, tokens = sum(x.numel() for x in block.parameters()), case["batch"] * case["slots"] * frames
-    passes = 1 if work in ("step", "rollout") else 3
-    moved = weights + tokens * 256 + (2 * CAPACITY * tokens * case["qkv"] if work == "step" else 0)
-    return Contest(calls, passes * moved * dtype.itemsize, flops=passes * 2 * weights * tokens, shown="published")
+    weights = sum(x.numel() for x in block.parameters())
+    tokens = case["batch"] * case["slots"] * frames
+    passes = 1 if inference else 3  # a backward pass costs two forward ones
+    ring_elements = 2 * CAPACITY * tokens * case["qkv"] if work == "step" else 0
+    elements = weights + 2 * tokens * DIM + ring_elements
+    return Contest(
+        calls,
+        necessary_bytes=passes * elements * dtype.itemsize,
+        flops=passes * 2 * weights * tokens,
+        shown="published",
+    )
 
 
-def _step_of(step: Callable, name: str, dynamic: bool | None = False) -> Callable:
-    return torch.compile(step, fullgraph=True, dynamic=dynamic) if name == "compiled" else step
+def _with_backward(forward: Callable[[], Tensor], leaves: list[Tensor]) -> Call:
+    return rivals.with_backward(lambda: (forward(),), leaves)
+
+
+def _for_rival(name: str, function: Callable[P, T], *, dynamic: bool | None = False) -> Callable[P, T]:
+    """`function`, compiled if the rival is the one named "compiled"."""
+    return torch.compile(function, fullgraph=True, dynamic=dynamic) if name == "compiled" else function
 
 
 @torch.no_grad()
-def _steps(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, Call]:
+def _steps(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> dict[str, Call]:
     """One step on a full memory."""
-    history, stream = [x.contiguous() for x in clip.unbind(1)], RingMemory(CAPACITY).stream()
+    history = [x.contiguous() for x in clip.unbind(1)]
     slots = history[-1]
+    stream = RingMemory(CAPACITY).stream()
     for frame in (slots, *history[:-1]):  # the timed step replaces the first of these
         block(frame, stream)
-    ring = [rivals.heads_first(x) for x in (stream.keys, stream.values)]
+    ring = KVCache(rivals.heads_first(stream.keys), rivals.heads_first(stream.values))
     position = torch.zeros(1, dtype=torch.int64, device=clip.device)
     calls: dict[str, Call] = {"ours": lambda: block(slots, stream)[0]}
     for name, attention in attentions.items():
-        calls[name] = partial(_step_of(ring_step, name), block, attention, slots, ring, position, CAPACITY)
-    return calls | {"published": partial(published_step, block, rivals.einsum, history)}
+        calls[name] = partial(_for_rival(name, ring_step), block, attention, slots, ring, position, CAPACITY)
+    calls["published"] = partial(published_step, block, rivals.einsum, history)
+    return calls
 
 
-def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Any]) -> dict[str, Call]:
-    ring = [clip.new_empty(len(clip), block.heads, clip.shape[2], CAPACITY, block.attention.head_dim) for _ in "kv"]
+def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> dict[str, Call]:
+    """`ROLLOUT_STEPS` predictions after the clip, each from the one before."""
+    batch, _, slots, _ = clip.shape
+    ring_shape = (batch, block.heads, slots, CAPACITY, block.attention.head_dim)
+    ring = KVCache(clip.new_empty(ring_shape), clip.new_empty(ring_shape))
     positions = [torch.tensor([t], device=clip.device) for t in range(CAPACITY)]
 
-    def cached(step: Callable, attention: Any) -> Tensor:
-        layer, split = block.attention.in_proj, 4 * block.attention.qkv_dim
-        seen = torch.nn.functional.linear(clip[:, :-1], layer.weight[split:], layer.bias[split:])
-        for half, entries in zip(ring, seen.unflatten(-1, (2, block.heads, -1)).permute(3, 0, 4, 2, 1, 5), strict=True):
-            half[:, :, :, : OBSERVED - 1] = entries
+    def cached(step: Callable[..., Tensor], attention: Attention) -> Tensor:
+        layer = block.attention.in_proj
+        split = 4 * block.attention.qkv_dim  # where the weights of k_time and v_time start
+        observed = torch.nn.functional.linear(clip[:, :-1], layer.weight[split:], layer.bias[split:])
+        keys, values = observed.unflatten(-1, (2, block.heads, -1)).permute(3, 0, 4, 2, 1, 5)
+        ring.keys[:, :, :, : OBSERVED - 1] = keys
+        ring.values[:, :, :, : OBSERVED - 1] = values
         future = [clip[:, -1].contiguous()]
-        for t in range(OBSERVED - 1, OBSERVED - 1 + STEPS):
-            future.append(step(block, attention, future[-1], ring, positions[t % CAPACITY], min(t + 1, CAPACITY)))
+        for t in range(OBSERVED - 1, OBSERVED - 1 + ROLLOUT_STEPS):
+            filled = min(t + 1, CAPACITY)
+            future.append(step(block, attention, future[-1], ring, positions[t % CAPACITY], filled))
         return torch.stack(future[1:], 1)
 
     def published() -> Tensor:
         history = list(clip.unbind(1))
-        for _ in range(STEPS):
+        for _ in range(ROLLOUT_STEPS):
             history.append(published_step(block, rivals.einsum, history[-CAPACITY:]))
         return torch.stack(history[OBSERVED:], 1)
 
-    calls: dict[str, Call] = {
-        name: partial(cached, _step_of(ring_step, name, None), attention) for name, attention in attentions.items()
-    }
-    return {"ours": partial(block.rollout, clip, STEPS)} | calls | {"published": published}
+    calls: dict[str, Call] = {"ours": partial(block.rollout, clip, ROLLOUT_STEPS)}
+    for name, attention in attentions.items():
+        calls[name] = partial(cached, _for_rival(name, ring_step, dynamic=None), attention)
+    calls["published"] = published
+    return calls
 
 
-def loops(block: STATM, clip: Tensor, attentions: dict[str, Any], at_once: bool) -> dict[str, Callable[[], Tensor]]:
-    def loop(step: Callable, clip: Tensor, state: Any = ()) -> Tensor:
+def _training_loops(
+    block: STATM, clip: Tensor, attentions: dict[str, Attention], *, as_sequence: bool
+) -> dict[str, Callable[[], Tensor]]:
+    """A prediction from each frame of the clip. With `as_sequence`, ours is one call of `block.sequence`."""
+
+    def loop(step: Callable[..., tuple[Tensor, object]], clip: Tensor, state: object = None) -> Tensor:
         predictions = []
         for slots in clip.unbind(1):
             predicted, state = step(slots, state)
             predictions.append(predicted)
         return torch.stack(predictions, 1)
 
-    def published(slots: Tensor, history: tuple) -> tuple:
-        return published_step(block, rivals.einsum, [*history, slots]), (*history, slots)
+    def published(slots: Tensor, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        history = [*past, slots]
+        return published_step(block, rivals.einsum, history), history
 
-    forwards: dict[str, Callable[[], Tensor]] = {
-        "ours": partial(block.sequence, clip) if at_once else partial(loop, block, clip, None)
-    }
+    forwards: dict[str, Callable[[], Tensor]] = {}
+    forwards["ours"] = partial(block.sequence, clip) if as_sequence else partial(loop, block, clip)
     for name, attention in attentions.items():
         # A short clip compiles whole, which is fastest. A long one would take minutes, so there the step is compiled.
         if clip.shape[1] <= OBSERVED:
-            forwards[name] = partial(_step_of(loop, name), partial(growing_step, block, attention), clip)
+            step = partial(growing_step, block, attention)
+            forwards[name] = partial(_for_rival(name, loop), step, clip)
         else:
-            forwards[name] = partial(loop, partial(_step_of(growing_step, name, None), block, attention), clip)
-    return forwards | {"published": partial(loop, published, clip)}
+            step = partial(_for_rival(name, growing_step, dynamic=None), block, attention)
+            forwards[name] = partial(loop, step, clip)
+    forwards["published"] = partial(loop, published, clip, [])
+    return forwards
 
 
 SUITE = Suite(cases, contest, groups=("work",))

@@ -3,40 +3,56 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench.suite import Case, Contest, Size, Suite
+from bench.suite import Case, Contest, Size, Suite, dtypes_for
+from statm_kernels.diagnostics.timing import Call
 from statm_kernels.layers.statm_dynamics import age_codes
+from statm_kernels.runtime import compat
 from statm_models import create
+from statm_models.tracking.slotformer import SlotFormer
 
-BURN_IN, STEPS = 6, 42
+BURN_IN = 6
+STEPS = 42
+
+LeanStep = Callable[[SlotFormer, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
-    dtypes = ("float32", "bfloat16") if device.type == "cuda" else ("float32",)
-    chosen = {
-        "toy": [(1, 2, 2, "float32")],
-        "short": [(64, 7, STEPS, dtypes[-1])],
-        "full": product((1, 64), (7, 24), [STEPS], dtypes),
-    }[size]
-    return [dict(zip(("batch", "slots", "steps", "dtype"), case, strict=True)) for case in chosen]
+    """The cases of a run of this size."""
+    if size == "toy":
+        return [{"batch": 1, "slots": 2, "steps": 2, "dtype": "float32"}]
+    dtypes = dtypes_for(device)
+    if size == "short":
+        return [{"batch": 64, "slots": 7, "steps": STEPS, "dtype": dtypes[-1]}]
+    return [
+        {"batch": batch, "slots": slots, "steps": STEPS, "dtype": dtype}
+        for batch, slots, dtype in product((1, 64), (7, 24), dtypes)
+    ]
 
 
-def lean_step(model: Any, past: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-    """SlotFormer with frames embedded once, and its last layer run for the newest frame alone."""
-    x, layers, newest = (past + codes).flatten(1, 2), model.transformer_encoder.layers, past.shape[2]
+def lean_step(model: SlotFormer, past: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    """SlotFormer with frames embedded once, and its last layer run for the newest frame alone.
+
+    Takes the embedded frames [B, T, N, D] and their time codes [T, 1, D]. Returns the next slots, and the next `past`.
+    """
+    _, _, slot_count, dim = past.shape
+    x = (past + codes).flatten(1, 2)
+    layers = model.transformer_encoder.layers
     for layer in layers:
-        attention, normed, dim = layer.self_attn, layer.norm1(x), x.shape[2]
+        attention = layer.self_attn
+        weight = attention.in_proj_weight
+        bias = attention.in_proj_bias
+        normed = layer.norm1(x)
         if layer is layers[-1]:
-            x, asked = x[:, -newest:], normed[:, -newest:]
-            q = functional.linear(asked, attention.in_proj_weight[:dim], attention.in_proj_bias[:dim])
-            k, v = functional.linear(normed, attention.in_proj_weight[dim:], attention.in_proj_bias[dim:]).chunk(2, 2)
+            x = x[:, -slot_count:]
+            q = functional.linear(normed[:, -slot_count:], weight[:dim], bias[:dim])
+            k, v = functional.linear(normed, weight[dim:], bias[dim:]).chunk(2, 2)
         else:
-            q, k, v = functional.linear(normed, attention.in_proj_weight, attention.in_proj_bias).chunk(3, 2)
+            q, k, v = functional.linear(normed, weight, bias).chunk(3, 2)
         q, k, v = (each.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for each in (q, k, v))
         x = x + attention.out_proj(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         x = x + layer.linear2(layer.linear1(layer.norm2(x)).relu_())
@@ -44,9 +60,11 @@ def lean_step(model: Any, past: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
     return slots, torch.cat([past[:, 1:], model.in_proj(slots)[:, None]], dim=1)
 
 
-def lean_rollout(step: Callable, model: Any, clip: Tensor, steps: int) -> Tensor:
-    past, future = model.in_proj(clip), []
+def lean_rollout(step: LeanStep, model: SlotFormer, clip: Tensor, steps: int) -> Tensor:
+    """Predict [B, steps, N, D] from a clip [B, BURN_IN, N, D], by `lean_step` or its compiled form."""
+    past = model.in_proj(clip)
     codes = age_codes(BURN_IN, past.shape[3], past).flip(0)[:, None]
+    future = []
     for _ in range(steps):
         slots, past = step(model, past, codes)
         future.append(slots)
@@ -54,23 +72,25 @@ def lean_rollout(step: Callable, model: Any, clip: Tensor, steps: int) -> Tensor
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
+    """Our dynamics model, and SlotFormer both unmodified and in its lean form."""
     torch.manual_seed(0)
-    dtype, steps = getattr(torch, case["dtype"]), case["steps"]
-    ours, theirs = (
-        create(name, size=None).predictor.to(device, dtype).eval() for name in ("statm_dynamics", "slotformer")
-    )
+    dtype = getattr(torch, case["dtype"])
+    steps = case["steps"]
+    ours = create("statm_dynamics", size=None).predictor.to(device, dtype).eval()
+    slotformer = create("slotformer", size=None).predictor.to(device, dtype).eval()
     clip = torch.randn(case["batch"], BURN_IN, case["slots"], 128, dtype=dtype, device=device)
-    forms: dict[str, Callable] = {
+    forms: dict[str, Callable[[Tensor, int], Tensor]] = {
         "ours": ours.rollout,
-        "stock": theirs.rollout,
-        "lean": partial(lean_rollout, lean_step, theirs),
+        "unmodified": slotformer.rollout,
+        "lean": partial(lean_rollout, lean_step, slotformer),
     }
     if compiled:  # frozen, so that the compiler may pack the weights
         step = torch.compile(lean_step, fullgraph=True, dynamic=False)
-        forms["compiled lean"] = torch._inductor.config.patch(freezing=True)(partial(lean_rollout, step, theirs))
-    calls = {name: torch.no_grad()(partial(form, clip, steps)) for name, form in forms.items()}
+        forms["compiled lean"] = compat.with_frozen_weights(partial(lean_rollout, step, slotformer))
+    calls: dict[str, Call] = {name: torch.no_grad()(partial(form, clip, steps)) for name, form in forms.items()}
     weights = sum(x.numel() for x in ours.parameters())
-    return Contest(calls, steps * weights * dtype.itemsize, flops=2 * weights * clip[:, 0, :, 0].numel() * steps)  # type: ignore[arg-type]
+    tokens = case["batch"] * case["slots"] * steps
+    return Contest(calls, necessary_bytes=steps * weights * dtype.itemsize, flops=2 * weights * tokens)
 
 
 SUITE = Suite(cases, contest, groups=("dtype", "batch"))

@@ -3,76 +3,101 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bench.suite import Case, Contest, Size, Suite
+from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from bench.suites.model_rival import PlainSAVi
+from statm_kernels.diagnostics.timing import Call
 from statm_models import create
 
-# The fewest and most objects of MOVi-A to C, and of D and E.
-OBJECTS = {"small": (3, 10), "pp": (11, 23)}
-TOY = {"size": 16, "dim": 16, "decoder_dim": 16, "encoder_layers": ((16, 5, 1),) * 2}
+
+class ObjectCounts(NamedTuple):
+    """The range of the number of objects in a clip."""
+
+    fewest: int
+    most: int
+
+
+# By model: those of MOVi-A to C, and of MOVi-D and E.
+OBJECTS = {"small": ObjectCounts(3, 10), "pp": ObjectCounts(11, 23)}
+TOY_OBJECTS = ObjectCounts(1, 3)
+TOY_OVERRIDES = {"size": 16, "dim": 16, "decoder_dim": 16, "encoder_layers": ((16, 5, 1),) * 2}
+FRAMES = 6
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
+    """The cases of a run of this size. Their "slots" are "all" in use, or as many as in "movi"."""
     gpu = device.type == "cuda"
-    batches = {
+    batch_by_model = {
         "toy": {"toy": 2},
         "short": {"small": 32 if gpu else 2},
         "full": {"small": 32 if gpu else 4, "pp": 32 if gpu else 1},
-    }
+    }[size]
+    slots_in_use = ("all", "movi") if size == "full" else ("movi",)
     return [
-        {"model": model, "work": work, "slots": slots, "batch": batch, "dtype": "bfloat16" if gpu else "float32"}
-        for (model, batch), work, slots in product(batches[size].items(), ("training", "inference"), ("all", "movi"))
-        if size == "full" or slots == "movi"
+        {"model": model, "work": work, "slots": slots, "batch": batch_by_model[model], "dtype": dtypes_for(device)[-1]}
+        for model, work, slots in product(batch_by_model, ("training", "inference"), slots_in_use)
     ]
 
 
-def boxes_for(batch: int, fewest: int, most: int, device: torch.device) -> Tensor:
-    """The clips' numbers of objects are spread evenly over that range."""
+def boxes_for(batch: int, objects: ObjectCounts, device: torch.device) -> Tensor:
+    """Random boxes [batch, objects.most, 4], zero where absent. The clips' counts are spread evenly over the range."""
+    fewest, most = objects
     counts = (fewest - 0.5 + (most - fewest + 1) * (torch.arange(batch) + 0.5) / batch).round()
-    return (torch.rand(batch, most, 4).sort(dim=2).values * (torch.arange(most) < counts[:, None])[..., None]).to(
-        device
-    )
+    present = torch.arange(most) < counts[:, None]
+    boxes = torch.rand(batch, most, 4).sort(dim=2).values
+    return (boxes * present[..., None]).to(device)
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
+    """A training step or a segmentation, by our model and by `PlainSAVi` on its weights."""
     torch.manual_seed(0)
-    model = (create("statm_savi_small", **TOY) if case["model"] == "toy" else create(f"statm_savi_{case['model']}")).to(
-        device
-    )
-    (fewest, most), side, trains = OBJECTS.get(case["model"], (1, 3)), model.config.size, case["work"] == "training"
-    boxes = boxes_for(case["batch"], most if case["slots"] == "all" else fewest, most, device)
-    video, target = (torch.rand(case["batch"], 6, c, side, side, device=device) for c in (3, model.decoder.channels))
+    if case["model"] == "toy":
+        model = create("statm_savi_small", **TOY_OVERRIDES).to(device)
+        objects = TOY_OBJECTS
+    else:
+        model = create(f"statm_savi_{case['model']}").to(device)
+        objects = OBJECTS[case["model"]]
+    if case["slots"] == "all":
+        objects = objects._replace(fewest=objects.most)
+    training = case["work"] == "training"
+    side = model.config.size
+    boxes = boxes_for(case["batch"], objects, device)
+    video = torch.rand(case["batch"], FRAMES, 3, side, side, device=device)
+    target = torch.rand(case["batch"], FRAMES, model.decoder.channels, side, side, device=device)
     targets = dict(zip(model.targets, target.split(list(model.targets.values()), dim=2), strict=True))
-    forms: dict[str, Callable] = {
-        "ours": lambda: (
-            model.loss(model.track(video, boxes), targets)[0] if trains else model.labels(model.track(video, boxes))
-        )
-    }
-    for name in ("plain", "compiled plain")[: 1 + compiled]:
-        rival = PlainSAVi(model, name != "plain")
-        forms[name] = partial(rival.loss, video, boxes, target) if trains else partial(rival.labels, video, boxes)
-    # A rate of 0 does the same work, and leaves the weights the same for every turn.
-    optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True, capturable=device.type == "cuda")
 
-    def run(form: Callable) -> Tensor:
+    def ours() -> Tensor:
+        tracked = model.track(video, boxes)
+        return model.loss(tracked, targets)[0] if training else model.labels(tracked)
+
+    rivals = {"plain": PlainSAVi(model, compiled=False)}
+    if compiled:
+        rivals["compiled plain"] = PlainSAVi(model, compiled=True)
+    forms: dict[str, Callable[[], Tensor]] = {"ours": ours}
+    for name, rival in rivals.items():
+        forms[name] = partial(rival.loss, video, boxes, target) if training else partial(rival.labels, video, boxes)
+    # A learning rate of 0 does the same work, and leaves the weights the same for every turn.
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.0, fused=True, capturable=device.type == "cuda")
+
+    def run(form: Callable[[], Tensor]) -> Tensor:
         with (
-            torch.set_grad_enabled(trains),
-            torch.autocast(device.type, torch.bfloat16, case["dtype"] == "bfloat16", False),
+            torch.set_grad_enabled(training),
+            torch.autocast(device.type, torch.bfloat16, enabled=case["dtype"] == "bfloat16", cache_enabled=False),
         ):
             result = form()
-        if trains:
+        if training:
             result.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05, foreach=True)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=0.05, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
         return result.detach()
 
-    calls = {name: partial(run, form) for name, form in forms.items()}
-    return Contest(calls, video.nbytes, tracks_memory=True, ungraphed=("ours",))  # type: ignore[arg-type]
+    calls: dict[str, Call] = {name: partial(run, form) for name, form in forms.items()}
+    return Contest(calls, necessary_bytes=video.nbytes, tracks_memory=True, ungraphed=("ours",))
 
 
 SUITE = Suite(cases, contest, groups=("model", "work", "slots"))

@@ -7,84 +7,134 @@ beforehand, as our offsets are.
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from bench.suite import Case, Contest, Size, Suite
+from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels import ragged_attention
 from statm_kernels.diagnostics.rivals import with_backward
 
-HEADS, WIDTH, FRAMES = 8, 242, 23
-LAYERS = ("skel", "tkel 1", "tkel 2", "sta 1", "sta 2")
+HEADS = 8
+HEAD_DIM = 242
+FRAMES = 23
+LAYERS = ("skel", "tkel 1", "tkel 2", "sta 1", "sta 2")  # STKET's attention layers
+
+
+class GroupSizes(NamedTuple):
+    """How many queries and keys each group has, as [groups] tensors."""
+
+    queries: Tensor
+    keys: Tensor
+
+
+class Padding(NamedTuple):
+    """Indices between packed rows and a batch that is padded to the largest group."""
+
+    query_rows: Tensor  # [groups, most queries]: the packed row of each entry
+    key_rows: Tensor  # [groups, most keys]
+    key_mask: Tensor  # [groups, most keys]: false for padding
+    real_queries: Tensor  # [queries]: where each packed row is in the flattened batch
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
-    dtypes = ("float32", "bfloat16") if device.type == "cuda" else ("float32",)
+    """The cases of a run of this size."""
+    dtypes = dtypes_for(device)
     chosen = {
-        "toy": [("tkel 2", 1, "float32")],
-        "short": product(LAYERS[1::2], [32], dtypes[-1:]),
-        "full": product(LAYERS, (1, 8, 64), dtypes),
+        "toy": product(["tkel 2"], [1], ["float32"]),
+        "short": product(["tkel 1", "sta 1"], [32], dtypes[-1:]),
+        "full": product(LAYERS, [1, 8, 64], dtypes),
     }[size]
-    return [dict(zip(("layer", "videos", "dtype"), case, strict=True)) for case in chosen]
+    return [{"layer": layer, "videos": videos, "dtype": dtype} for layer, videos, dtype in chosen]
 
 
-def group_sizes(layer: str, videos: int) -> tuple[Tensor, Tensor]:
-    """Queries and keys. A frame has 1 to 9 pairs, 2.1 on average."""
+def group_sizes(layer: str, videos: int) -> GroupSizes:
+    """Random sizes for one of `LAYERS`. A frame has 1 to 9 pairs, 2.1 on average."""
     pairs = (1 + torch.poisson(torch.full((videos, FRAMES), 1.1))).clamp(max=9).long()
-    if layer == "skel":
-        return pairs.flatten(), pairs.flatten()
-    if layer.startswith("tkel"):
+    if layer == "skel":  # a group is a frame
+        return GroupSizes(queries=pairs.flatten(), keys=pairs.flatten())
+    if layer.startswith("tkel"):  # two frames, of which the last layer updates only the later
         keys = (pairs[:, 1:] + pairs[:, :-1]).flatten()
-        return keys if layer == "tkel 1" else pairs[:, 1:].flatten(), keys
-    keys = torch.randint(1, 11, (int(pairs.sum()),)).clamp(max=4)
-    return keys if layer == "sta 1" else torch.ones_like(keys), keys
+        return GroupSizes(queries=keys if layer == "tkel 1" else pairs[:, 1:].flatten(), keys=keys)
+    keys = torch.randint(1, 11, (int(pairs.sum()),)).clamp(max=4)  # a pair's last occurrences
+    return GroupSizes(queries=keys if layer == "sta 1" else torch.ones_like(keys), keys=keys)
 
 
-def padded_sdpa(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor, mask: Tensor, real: Tensor) -> tuple:
-    """Heads are widened to a multiple of 8, without which a GPU's fused kernels refuse them."""
-    q, k, v = (
-        functional.pad(x, (0, -WIDTH % 8 * x.is_cuda))[i].transpose(1, 2)
-        for x, i in ((q, rows), (k, columns), (v, columns))
+def _offsets(sizes: Tensor) -> Tensor:
+    return functional.pad(sizes.cumsum(0), (1, 0))
+
+
+def _padded_rows(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The packed row of each entry of a padded batch, and the mask of its real entries."""
+    within_group = torch.arange(int(sizes.max()), device=sizes.device)
+    mask = within_group < sizes[:, None]
+    return (_offsets(sizes)[:-1, None] + within_group) * mask, mask
+
+
+def _padding(sizes: GroupSizes) -> Padding:
+    query_rows, query_mask = _padded_rows(sizes.queries)
+    key_rows, key_mask = _padded_rows(sizes.keys)
+    return Padding(query_rows, key_rows, key_mask, real_queries=query_mask.flatten().nonzero()[:, 0])
+
+
+def padded_sdpa(q: Tensor, k: Tensor, v: Tensor, padding: Padding) -> tuple[Tensor]:
+    """SDPA on padded groups, from and to packed rows [rows, HEADS, HEAD_DIM]."""
+    extra = -HEAD_DIM % 8 if q.is_cuda else 0  # a GPU's fused kernels need a multiple of 8
+
+    def padded(x: Tensor, rows: Tensor) -> Tensor:
+        return functional.pad(x, (0, extra))[rows].transpose(1, 2)
+
+    out = functional.scaled_dot_product_attention(
+        padded(q, padding.query_rows),
+        padded(k, padding.key_rows),
+        padded(v, padding.key_rows),
+        attn_mask=padding.key_mask[:, None, None],
+        scale=HEAD_DIM**-0.5,
     )
-    out = functional.scaled_dot_product_attention(q, k, v, mask[:, None, None], scale=WIDTH**-0.5)
-    return (out.transpose(1, 2).flatten(0, 1)[real, :, :WIDTH],)
+    return (out.transpose(1, 2).flatten(0, 1)[padding.real_queries, :, :HEAD_DIM],)
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask) -> tuple:
-    q, k, v = (functional.pad(x, (0, 256 - WIDTH)).transpose(0, 1)[None] for x in (q, k, v))
-    return (flex_attention(q, k, v, block_mask=blocks, scale=WIDTH**-0.5)[0].transpose(0, 1)[..., :WIDTH],)
+def flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask) -> tuple[Tensor]:
+    """FlexAttention on the packed rows as one sequence, with heads padded to a power of two."""
+    q, k, v = (functional.pad(x, (0, 256 - HEAD_DIM)).transpose(0, 1)[None] for x in (q, k, v))
+    out = flex_attention(q, k, v, block_mask=blocks, scale=HEAD_DIM**-0.5)
+    return (out[0].transpose(0, 1)[..., :HEAD_DIM],)
+
+
+def _block_mask(sizes: GroupSizes, device: torch.device) -> BlockMask:
+    query_group = torch.repeat_interleave(sizes.queries)
+    key_group = torch.repeat_interleave(sizes.keys)
+
+    def same_group(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return query_group[query] == key_group[key]
+
+    return create_block_mask(same_group, B=None, H=None, Q_LEN=len(query_group), KV_LEN=len(key_group), device=device)
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
+    """The op, padded SDPA and, on a GPU, FlexAttention."""
     torch.manual_seed(0)
-    sizes = [x.to(device) for x in group_sizes(case["layer"], case["videos"])]
-    offsets, dtype = [functional.pad(x.cumsum(0), (1, 0)) for x in sizes], getattr(torch, case["dtype"])
-    leaves: Any = [
-        torch.randn(int(sizes[side].sum()), HEADS, WIDTH, dtype=dtype, device=device, requires_grad=True)
-        for side in (0, 1, 1)
-    ]
-    steps = [torch.arange(int(x.max()), device=device) for x in sizes]
-    masks = [step < x[:, None] for step, x in zip(steps, sizes, strict=True)]
-    indices = [(start[:-1, None] + step) * mask for start, step, mask in zip(offsets, steps, masks, strict=True)]
-    padding: Any = *indices, masks[1], masks[0].flatten().nonzero()[:, 0]
-    forms: dict[str, Callable] = {
-        "ours": lambda: (ragged_attention(*leaves, *offsets),),
-        "sdpa": partial(padded_sdpa, *leaves, *padding),
+    sizes = GroupSizes._make(x.to(device) for x in group_sizes(case["layer"], case["videos"]))
+    random_leaf = partial(torch.randn, dtype=getattr(torch, case["dtype"]), device=device, requires_grad=True)
+    q = random_leaf(int(sizes.queries.sum()), HEADS, HEAD_DIM)
+    k = random_leaf(int(sizes.keys.sum()), HEADS, HEAD_DIM)
+    v = random_leaf(k.shape)
+    q_offsets = _offsets(sizes.queries)
+    k_offsets = _offsets(sizes.keys)
+    padding = _padding(sizes)
+    forms: dict[str, Callable[[], tuple[Tensor]]] = {
+        "ours": lambda: (ragged_attention(q, k, v, q_offsets, k_offsets),),
+        "sdpa": partial(padded_sdpa, q, k, v, padding),
     }
     if compiled:
-        forms["compiled sdpa"] = partial(torch.compile(padded_sdpa, dynamic=False), *leaves, *padding)
+        forms["compiled sdpa"] = partial(torch.compile(padded_sdpa, dynamic=False), q, k, v, padding)
     if compiled and device.type == "cuda":  # on a CPU it has no backward pass
-        asks, answers = (torch.repeat_interleave(x) for x in sizes)
-        lengths = len(asks), len(answers)
-        blocks = create_block_mask(lambda b, h, i, j: asks[i] == answers[j], None, None, *lengths, device)
-        compiled_flex: Callable = torch.compile(flex, dynamic=False)
-        forms["flex"] = partial(compiled_flex, *leaves, blocks)
-    moved = 5 * leaves[0].nbytes + 6 * leaves[1].nbytes
-    return Contest({name: with_backward(form, leaves) for name, form in forms.items()}, moved)
+        forms["flex"] = partial(torch.compile(flex, dynamic=False), q, k, v, _block_mask(sizes, device))
+    calls = {name: with_backward(form, [q, k, v]) for name, form in forms.items()}
+    return Contest(calls, necessary_bytes=5 * q.nbytes + 6 * k.nbytes)
 
 
 SUITE = Suite(cases, contest, groups=("dtype", "videos"))

@@ -3,63 +3,99 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bench.suite import Case, Contest, Size, Suite
+from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels import SlotAttention
 from statm_kernels.diagnostics.rivals import with_backward
 
-BATCHES, SLOTS, FEATURES = (1, 32, 256), (7, 11, 24), ((256, 64), (1369, 64), (4096, 32), (4096, 192))
+DIM = 128
+BATCHES = (1, 32, 256)
+SLOTS = (7, 11, 24)
+FEATURES = ((256, 64), (1369, 64), (4096, 32), (4096, 192))  # positions and width
+
+Form = Callable[[SlotAttention, Tensor, Tensor], tuple[Tensor]]
 
 
-def _means(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    shares = (queries @ keys.mT).softmax(1)
-    return shares @ values / (shares.sum(2, keepdim=True) + 1e-8)
+class Workload(NamedTuple):
+    """A case: slots [batch, slots, DIM] attend to features [batch, positions, width]."""
+
+    batch: int
+    slots: int
+    positions: int
+    width: int
+    dtype: str = "float32"
+
+
+def _weighted_means(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    attention = (queries @ keys.mT).softmax(1)
+    return attention @ values / (attention.sum(2, keepdim=True) + 1e-8)
+
+
+def _ours(layer: SlotAttention, slots: Tensor, features: Tensor) -> tuple[Tensor]:
+    return (layer(slots, features),)
 
 
 def usual(layer: SlotAttention, slots: Tensor, features: Tensor) -> tuple[Tensor]:
-    features, queries = layer.feature_norm(features), layer.query(layer.slot_norm(slots)) * layer.scale
-    return (layer.gru(_means(queries, layer.key(features), layer.value(features)), slots),)
+    """One iteration as published code has it, with every position projected to a key and a value."""
+    features = layer.feature_norm(features)
+    queries = layer.query(layer.slot_norm(slots)) * layer.scale
+    updates = _weighted_means(queries, layer.key(features), layer.value(features))
+    return (layer.gru(updates, slots),)
 
 
 def folded(layer: SlotAttention, slots: Tensor, features: Tensor) -> tuple[Tensor]:
-    features, queries = layer.feature_norm(features), layer.query(layer.slot_norm(slots)) * layer.scale
-    return (layer.gru(layer.value(_means(queries @ layer.key.weight, features, features)), slots),)
+    """The same, with the key and value projections applied to the few slots instead."""
+    features = layer.feature_norm(features)
+    queries = layer.query(layer.slot_norm(slots)) * layer.scale
+    updates = layer.value(_weighted_means(queries @ layer.key.weight, features, features))
+    return (layer.gru(updates, slots),)
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
-    dtypes = ("float32", "bfloat16") if device.type == "cuda" else ("float32",)
-    shapes = [(BATCHES[b], SLOTS[(b + f) % 3], *FEATURES[f]) for b, f in product(range(3), range(4))]
-    calls = {
-        "toy": [((2, 3, 20, 8), "float32")],
-        "short": product(shapes[4:8], dtypes[-1:]),
-        "full": product(shapes, dtypes),
-    }[size]
-    return [
-        dict(zip(("batch", "slots", "positions", "width", "dtype"), (*shape, dtype), strict=True))
-        for shape, dtype in calls
+    """The cases of a run of this size. Each batch meets each shape of features, and the slot counts take turns."""
+    if size == "toy":
+        return [Workload(batch=2, slots=3, positions=20, width=8)._asdict()]
+    dtypes = dtypes_for(device)
+    shapes = [
+        Workload(batch, SLOTS[(b + f) % len(SLOTS)], positions, width)
+        for b, batch in enumerate(BATCHES)
+        for f, (positions, width) in enumerate(FEATURES)
     ]
+    if size == "short":
+        shapes = [shape for shape in shapes if shape.batch == 32]
+        dtypes = dtypes[-1:]
+    return [shape._replace(dtype=dtype)._asdict() for shape, dtype in product(shapes, dtypes)]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
+    """The layer and the two plain forms, on the same weights."""
     torch.manual_seed(0)
-    dtype = getattr(torch, case["dtype"])
-    layer = SlotAttention(128, case["width"]).to(device, dtype)
-    shapes = ((case["batch"], case["slots"], 128), (case["batch"], case["positions"], case["width"]))
-    slots, features = (torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes)
-    forms: dict[str, Callable] = {"ours": lambda layer, *inputs: (layer(*inputs),), "folded": folded, "usual": usual}
+    workload = Workload(**case)
+    dtype = getattr(torch, workload.dtype)
+    layer = SlotAttention(DIM, workload.width).to(device, dtype)
+    random_leaf = partial(torch.randn, dtype=dtype, device=device, requires_grad=True)
+    slots = random_leaf(workload.batch, workload.slots, DIM)
+    features = random_leaf(workload.batch, workload.positions, workload.width)
+    forms: dict[str, Form] = {"ours": _ours, "folded": folded, "usual": usual}
     if compiled:
-        forms |= {
-            f"compiled {form.__name__}": torch.compile(form, fullgraph=True, dynamic=False) for form in (folded, usual)
-        }
+        for name in ("folded", "usual"):
+            forms[f"compiled {name}"] = torch.compile(forms[name], fullgraph=True, dynamic=False)
     leaves = [slots, features, *layer.parameters()]
     calls = {name: with_backward(partial(form, layer, slots, features), leaves) for name, form in forms.items()}
-    flops = (
-        12 * case["slots"] * features.numel() + 6 * sum(x.numel() for x in layer.parameters()) * slots.shape[:2].numel()
+
+    attention_flops = 12 * workload.slots * features.numel()
+    linear_flops = 6 * sum(x.numel() for x in layer.parameters()) * workload.batch * workload.slots
+    return Contest(
+        calls,
+        necessary_bytes=3 * features.nbytes,
+        flops=attention_flops + linear_flops,
+        shown="usual",
+        tracks_memory=True,
     )
-    return Contest(calls, 3 * features.nbytes, flops=flops, shown="usual", tracks_memory=True)
 
 
 SUITE = Suite(cases, contest, groups=("dtype", "batch"))

@@ -3,85 +3,118 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from bench.suite import Case, Contest, Size, Suite
+from bench.suite import Case, Contest, ContestBuilder, Size, Suite
 from bench.suites import block, dynamics, ragged, slot_attention, time_space, wide_modules
+from statm_kernels import STATM
 from statm_kernels.diagnostics.rivals import Workload
 
-Maker = Callable[[str, torch.device, bool], Contest]  # from the dtype, as `Suite.contest`
-FULL, BRAIN, HALF = "float32", "bfloat16", "float16"
+# Builds a contest from the name of a dtype, the device, and whether to include the compiled rivals.
+Builder = Callable[[str, torch.device, bool], Contest]
 
 
-def _of(contest: Callable, **case: object) -> Maker:
+class Entry(NamedTuple):
+    """One input, which is a case for each of its dtypes."""
+
+    build: Builder
+    dtypes: tuple[str, ...] = ("float32",)
+
+
+def _case_of(contest: ContestBuilder, **case: object) -> Builder:
+    """A case of another suite."""
     return lambda dtype, device, compiled: contest(case | {"dtype": dtype}, device, compiled)
 
 
 def _op(
-    batch: int, slots: int, memory: int, heads: int, width: int, backward: bool = True, views: bool = False
-) -> Maker:
-    return _of(
-        time_space.contest, **asdict(Workload(batch, slots, memory, heads, width, backward=backward, views=views))
-    )
+    batch: int, slots: int, memory: int, heads: int, head_dim: int, backward: bool = True, views: bool = False
+) -> Builder:
+    workload = Workload(batch, slots, memory, heads, head_dim, backward=backward, views=views)
+    return _case_of(time_space.contest, **asdict(workload))
 
 
-def _block(work: str, frames: int, batch: int, slots: int = 13, qkv: int = 72, mlp: int = 200) -> Maker:
-    return _of(block.contest, work=work, frames=frames, batch=batch, slots=slots, qkv=qkv, mlp=mlp)
+def _module(build: Callable[..., wide_modules.TrainingStep], *args: object, **sizes: int) -> Builder:
+    return partial(wide_modules.contest, partial(build, *args, **sizes))
 
 
-def _slots(batch: int, slots: int, positions: int, width: int) -> Maker:
-    return _of(slot_attention.contest, batch=batch, slots=slots, positions=positions, width=width)
+_block = partial(_case_of, block.contest)
+_slots = partial(_case_of, slot_attention.contest)
+_ragged = partial(_case_of, ragged.contest)
+_BOTH = ("float32", "bfloat16")
 
-
-def _module(build: Callable, **sizes: object) -> Maker:
-    return partial(wide_modules.contest, partial(build, **sizes))
-
-
-# By part and input: the contest, and its dtypes.
-CONTESTS: dict[tuple[str, str], tuple[Maker, tuple[str, ...]]] = {
-    ("op", "13 slots, 3 heads of 18"): (_op(5, 13, 9, 3, 18), (FULL,)),
-    ("op", "views, 15 slots, heads of 40"): (_op(48, 15, 10, 4, 40, views=True), (FULL, BRAIN, HALF)),
-    ("op", "one slot, one frame"): (_op(1, 1, 1, 1, 16), (FULL,)),
-    ("op", "17 slots, heads of 242"): (_op(12, 17, 15, 2, 242), (FULL,)),
-    ("op", "64 slots, heads of 16"): (_op(16, 64, 12, 4, 16), (FULL,)),
-    ("op", "batch 2,560, forward"): (_op(2560, 11, 6, 4, 32, backward=False), (FULL,)),
-    ("op", "memory 1,280, forward"): (_op(4, 11, 1280, 4, 32, backward=False), (FULL,)),
-    ("block", "step, 13 slots, heads of 18"): (_block("step", 1, 5), (FULL,)),
-    ("block", "step, batch 48"): (_block("step", 1, 48, 15, 128, 256), (BRAIN,)),
-    ("block", "step, batch 2,560"): (_block("step", 1, 2560, 11, 128, 256), (FULL,)),
-    ("block", "training loop, 13 slots, heads of 18"): (_block("loop", 3, 20), (FULL, BRAIN)),
-    ("block", "space then time, pre-norm"): (_module(wide_modules.block, fusion="st", norm="pre"), (FULL,)),
-    ("block", "all-slot attention"): (_module(wide_modules.block, temporal="as"), (FULL,)),
-    ("block", "TimeSpaceAttention alone"): (_module(wide_modules.attention), (FULL,)),
-    ("slot attention", "13 slots, 196 x 50"): (_slots(5, 13, 196, 50), (FULL,)),
-    ("slot attention", "15 slots, 1,024 x 64"): (_slots(48, 15, 1024, 64), (BRAIN,)),
-    ("slot attention", "5 slots, 40,960 x 64"): (_slots(2, 5, 40_960, 64), (FULL,)),
-    ("slot attention", "64 slots, 1,000 x 384"): (_slots(3, 64, 1000, 384), (FULL,)),
-    ("ragged", "3 videos"): (_of(ragged.contest, layer="tkel 2", videos=3), (FULL, BRAIN)),
-    ("ragged", "320 videos"): (_of(ragged.contest, layer="skel", videos=320), (FULL,)),
-    ("dynamics", "batch 5, 13 slots"): (_of(dynamics.contest, batch=5, slots=13, steps=10), (FULL, BRAIN)),
-    ("decoder", "48 pixels, 32 channels"): (_module(wide_modules.decoder, size=48, hidden=32), (FULL, BRAIN)),
-    ("decoder", "40 pixels, 24 channels"): (_module(wide_modules.decoder, size=40, hidden=24), (FULL,)),
-    ("model", "CLEVRER extractor"): (_module(wide_modules.extractor), (FULL,)),
-    ("model", "STATM-STEVE, 64 pixels"): (_module(wide_modules.steve), (FULL,)),
-    ("model", "Aloe"): (wide_modules.aloe, (FULL,)),
+# By part, then by the description of the input.
+ENTRIES: dict[str, dict[str, Entry]] = {
+    "op": {
+        "13 slots, 3 heads of 18": Entry(_op(batch=5, slots=13, memory=9, heads=3, head_dim=18)),
+        "views, 15 slots, heads of 40": Entry(
+            _op(batch=48, slots=15, memory=10, heads=4, head_dim=40, views=True), (*_BOTH, "float16")
+        ),
+        "one slot, one frame": Entry(_op(batch=1, slots=1, memory=1, heads=1, head_dim=16)),
+        "17 slots, heads of 242": Entry(_op(batch=12, slots=17, memory=15, heads=2, head_dim=242)),
+        "64 slots, heads of 16": Entry(_op(batch=16, slots=64, memory=12, heads=4, head_dim=16)),
+        "batch 2,560, forward": Entry(_op(batch=2560, slots=11, memory=6, heads=4, head_dim=32, backward=False)),
+        "memory 1,280, forward": Entry(_op(batch=4, slots=11, memory=1280, heads=4, head_dim=32, backward=False)),
+    },
+    "block": {
+        "step, 13 slots, heads of 18": Entry(_block(work="step", frames=1, batch=5, slots=13, qkv=72, mlp=200)),
+        "step, batch 48": Entry(_block(work="step", frames=1, batch=48, slots=15, qkv=128, mlp=256), ("bfloat16",)),
+        "step, batch 2,560": Entry(_block(work="step", frames=1, batch=2560, slots=11, qkv=128, mlp=256)),
+        "training loop, 13 slots, heads of 18": Entry(
+            _block(work="loop", frames=3, batch=20, slots=13, qkv=72, mlp=200), _BOTH
+        ),
+        "space then time, pre-norm": Entry(_module(wide_modules.block, partial(STATM, fusion="st", norm="pre"))),
+        "all-slot attention": Entry(_module(wide_modules.block, partial(STATM, temporal="as"))),
+        "TimeSpaceAttention alone": Entry(_module(wide_modules.attention)),
+    },
+    "slot attention": {
+        "13 slots, 196 x 50": Entry(_slots(batch=5, slots=13, positions=196, width=50)),
+        "15 slots, 1,024 x 64": Entry(_slots(batch=48, slots=15, positions=1024, width=64), ("bfloat16",)),
+        "5 slots, 40,960 x 64": Entry(_slots(batch=2, slots=5, positions=40_960, width=64)),
+        "64 slots, 1,000 x 384": Entry(_slots(batch=3, slots=64, positions=1000, width=384)),
+    },
+    "ragged": {
+        "3 videos": Entry(_ragged(layer="tkel 2", videos=3), _BOTH),
+        "320 videos": Entry(_ragged(layer="skel", videos=320)),
+    },
+    "dynamics": {
+        "batch 5, 13 slots": Entry(_case_of(dynamics.contest, batch=5, slots=13, steps=10), _BOTH),
+    },
+    "decoder": {
+        "48 pixels, 32 channels": Entry(_module(wide_modules.decoder, size=48, hidden=32), _BOTH),
+        "40 pixels, 24 channels": Entry(_module(wide_modules.decoder, size=40, hidden=24)),
+    },
+    "model": {
+        "CLEVRER extractor": Entry(_module(wide_modules.extractor)),
+        "STATM-STEVE, 64 pixels": Entry(_module(wide_modules.steve)),
+        "Aloe": Entry(wide_modules.aloe),
+    },
 }
 
 
-def cases(device: torch.device, size: Size) -> list[Case]:
-    every = [
-        {"part": part, "input": name, "dtype": dtype}
-        for (part, name), (_, dtypes) in CONTESTS.items()
-        for dtype in dtypes
+def _cases_of(part: str) -> list[Case]:
+    return [
+        {"part": part, "input": description, "dtype": dtype}
+        for description, entry in ENTRIES[part].items()
+        for dtype in entry.dtypes
     ]
-    first_of_each = {case["part"]: case for case in reversed(every) if case["part"] != "model"}
-    return {"toy": every[:1], "short": [*reversed(first_of_each.values())], "full": every}[size]
+
+
+def cases(device: torch.device, size: Size) -> list[Case]:
+    """The cases of a run of this size. A short one has the first of each part, without the whole models."""
+    if size == "toy":
+        return _cases_of("op")[:1]
+    if size == "short":
+        return [_cases_of(part)[0] for part in ENTRIES if part != "model"]
+    return [case for part in ENTRIES for case in _cases_of(part)]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
-    found = CONTESTS[case["part"], case["input"]][0](case["dtype"], device, compiled)
-    return Contest(found.calls, found.necessary_bytes, ungraphed=found.ungraphed)
+    """The entry's contest, cut down to what all parts have, so that they share one table."""
+    entry = ENTRIES[case["part"]][case["input"]]
+    full = entry.build(case["dtype"], device, compiled)
+    return Contest(full.calls, necessary_bytes=full.necessary_bytes, ungraphed=full.ungraphed)
 
 
 SUITE = Suite(cases, contest, groups=("part",))
