@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
-from statm_kernels import STATM, time_space_attention
+from statm_kernels import STATM, time_space_attention, use_backend
 from tests.support.blocks import (
     ODD_SIZES,
     assert_inference_matches,
@@ -32,6 +32,13 @@ from tests.support.time_space_cases import SPACE, Case, assert_matches_float64, 
 # A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
 _cpu = pytest.importorskip("statm_kernels._cpu")
 _BLOCK = STATM(capacity=3)
+
+
+@pytest.fixture
+def instruction_set(instruction_set):
+    """Insist on our kernels, since by default the portable build leaves matmuls and convolutions to torch."""
+    with use_backend("cpp"):
+        yield instruction_set
 
 
 @settings(max_examples=60)
@@ -164,6 +171,22 @@ def test_torchs_variable_limits_the_instruction_set(pytestconfig):
     assert printed == b"portable\n"
 
 
+_COUNT_NEW_THREADS = """
+import os, torch
+from statm_kernels import _cpu
+a, out = torch.empty(256, 256), torch.empty(256, 256)
+before = len(os.listdir("/proc/self/task"))
+_cpu.matmul((a, a, None, out), False, False, False, False, 3)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_has_openmp_says_whether_the_kernels_start_threads(pytestconfig):
+    printed = subprocess.check_output([sys.executable, "-c", _COUNT_NEW_THREADS], cwd=pytestconfig.rootpath)
+    assert int(printed) == (2 if _cpu.HAS_OPENMP else 0)
+
+
 def test_python_threads_share_the_op():
     calls = [Case(batch=batch).arguments("cpu") for batch in range(1, 9)] * 5
     with ThreadPoolExecutor(4) as pool:
@@ -172,21 +195,39 @@ def test_python_threads_share_the_op():
         assert_agree(result, evaluate(arguments), 0)
 
 
+# The tensors of `time_space_forward`, in order.
+_TIME_SPACE_TENSORS = [
+    "q_time",
+    "keys",
+    "values",
+    "q",
+    "k",
+    "v",
+    "age_keys",
+    "age_values",
+    "count",
+    "slot_mask",
+    "seed",
+    "out",
+]
+
+
 @pytest.mark.parametrize(
-    ("position", "tensor", "message"),
+    ("name", "tensor", "message"),
     [
-        (4, torch.zeros(2, 6, 2, 32), "k has the wrong shape"),
-        (4, torch.zeros(2, 7, 2, 32).half(), "k has the wrong dtype"),
-        (4, torch.zeros(2, 7, 2, 64)[..., ::2], "k must have a last stride of 1"),
-        (5, None, "v is missing"),
-        (5, [1.0], "v is not a tensor"),
-        (9, torch.zeros(2, 7), "slot_mask has the wrong dtype"),
-        (11, torch.zeros(1, 7, 2, 32), "out has the wrong shape"),
+        ("k", torch.zeros(2, 6, 2, 32), "k has the wrong shape"),
+        ("k", torch.zeros(2, 7, 2, 32).half(), "k has the wrong dtype"),
+        ("k", torch.zeros(2, 7, 2, 64)[..., ::2], "k must have a last stride of 1"),
+        ("v", None, "v is missing"),
+        ("v", [1.0], "v is not a tensor"),
+        ("slot_mask", torch.zeros(2, 7), "slot_mask has the wrong dtype"),
+        ("out", torch.zeros(1, 7, 2, 32), "out has the wrong shape"),
     ],
 )
-def test_the_module_checks_what_it_is_given(position, tensor, message):
+def test_the_module_checks_what_it_is_given(name, tensor, message):
     arguments = Case(branches=SPACE).arguments("cpu")
-    tensors = [None] * 3 + [arguments[name] for name in SPACE] + [None] * 5 + [torch.empty(2, 7, 2, 32)]
-    tensors[position] = tensor
+    tensors = dict.fromkeys(_TIME_SPACE_TENSORS) | {key: arguments[key] for key in SPACE}
+    tensors["out"] = torch.empty(2, 7, 2, 32)
+    tensors[name] = tensor
     with pytest.raises(ValueError, match=message):
-        _cpu.time_space_forward(tuple(tensors), False, 1.0, 0, 1.0, False, 0, 1)
+        _cpu.time_space_forward(tuple(tensors.values()), False, 1.0, 0, 1.0, False, 0, 1)

@@ -6,7 +6,15 @@ import random
 import pytest
 import torch
 
-from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics, ragged_attention, slot_attention
+from statm_kernels import (
+    STATM,
+    BroadcastDecoder,
+    SlotAttention,
+    STATMDynamics,
+    ragged_attention,
+    slot_attention,
+    use_backend,
+)
 from statm_kernels.ops.group_norm.op import group_norm
 from tests.support.compare import evaluate
 from tests.support.time_space_cases import AGES, Case
@@ -58,7 +66,7 @@ def calls():
 
         return record
 
-    with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng():
+    with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng(), use_backend("cpp"):
         torch.manual_seed(0)
         for name in KERNELS:
             patch.setattr(_cpu, name, recording(name, getattr(_cpu, name)))
