@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from statm_models.data.movi import MOVi
+from statm_models.families.savi.config import SAViConfig
+from statm_models.families.savi.settings import SAViSettings
 from statm_models.presets import PRESETS
 from statm_models.tracking.windows import Windows
 from statm_models.training.order import Order
@@ -18,6 +20,8 @@ from statm_models.util.prefetch import read_ahead
 def clips_per_second(data: Path, preset: str, workers: int, batches: int) -> float:
     """The throughput of the trainer's own loader over `batches` batches per worker, after each worker's first."""
     config, settings = PRESETS[preset]
+    assert isinstance(config, SAViConfig)
+    assert isinstance(settings, SAViSettings)
     order = Order(
         Windows(MOVi(data, "train"), config, settings.frames, config.targets, settings.crop),
         settings.seed,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from bench.suites.block_rivals import Attention, KVCache, growing_step, published_step, ring_step
+from bench.suites.plain import with_torch_linears
 from statm_kernels import STATM, RingMemory
 from statm_kernels.diagnostics import rivals
 from statm_kernels.diagnostics.timing import Call
@@ -100,6 +101,7 @@ def _for_rival(name: str, function: Callable[P, T], *, dynamic: bool | None = Fa
 @torch.no_grad()
 def _steps(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> dict[str, Call]:
     """One step on a full memory."""
+    plain = with_torch_linears(block)
     history = [x.contiguous() for x in clip.unbind(1)]
     slots = history[-1]
     stream = RingMemory(CAPACITY).stream()
@@ -109,13 +111,14 @@ def _steps(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> dict
     position = torch.zeros(1, dtype=torch.int64, device=clip.device)
     calls: dict[str, Call] = {"ours": lambda: block(slots, stream)[0]}
     for name, attention in attentions.items():
-        calls[name] = partial(_for_rival(name, ring_step), block, attention, slots, ring, position, CAPACITY)
-    calls["published"] = partial(published_step, block, rivals.einsum, history)
+        calls[name] = partial(_for_rival(name, ring_step), plain, attention, slots, ring, position, CAPACITY)
+    calls["published"] = partial(published_step, plain, rivals.einsum, history)
     return calls
 
 
 def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> dict[str, Call]:
     """`ROLLOUT_STEPS` predictions after the clip, each from the one before."""
+    plain = with_torch_linears(block)
     batch, _, slots, _ = clip.shape
     ring_shape = (batch, block.heads, slots, CAPACITY, block.attention.head_dim)
     ring = KVCache(clip.new_empty(ring_shape), clip.new_empty(ring_shape))
@@ -131,13 +134,13 @@ def _rollouts(block: STATM, clip: Tensor, attentions: dict[str, Attention]) -> d
         future = [clip[:, -1].contiguous()]
         for t in range(OBSERVED - 1, OBSERVED - 1 + ROLLOUT_STEPS):
             filled = min(t + 1, CAPACITY)
-            future.append(step(block, attention, future[-1], ring, positions[t % CAPACITY], filled))
+            future.append(step(plain, attention, future[-1], ring, positions[t % CAPACITY], filled))
         return torch.stack(future[1:], 1)
 
     def published() -> Tensor:
         history = list(clip.unbind(1))
         for _ in range(ROLLOUT_STEPS):
-            history.append(published_step(block, rivals.einsum, history[-CAPACITY:]))
+            history.append(published_step(plain, rivals.einsum, history[-CAPACITY:]))
         return torch.stack(history[OBSERVED:], 1)
 
     calls: dict[str, Call] = {"ours": partial(block.rollout, clip, ROLLOUT_STEPS)}
@@ -151,6 +154,7 @@ def _training_loops(
     block: STATM, clip: Tensor, attentions: dict[str, Attention], *, as_sequence: bool
 ) -> dict[str, Callable[[], Tensor]]:
     """A prediction from each frame of the clip. With `as_sequence`, ours is one call of `block.sequence`."""
+    plain = with_torch_linears(block)
 
     def loop(step: Callable[..., tuple[Tensor, object]], clip: Tensor, state: object = None) -> Tensor:
         predictions = []
@@ -161,17 +165,17 @@ def _training_loops(
 
     def published(slots: Tensor, past: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         history = [*past, slots]
-        return published_step(block, rivals.einsum, history), history
+        return published_step(plain, rivals.einsum, history), history
 
     forwards: dict[str, Callable[[], Tensor]] = {}
     forwards["ours"] = partial(block.sequence, clip) if as_sequence else partial(loop, block, clip)
     for name, attention in attentions.items():
         # A short clip compiles whole, which is fastest. A long one would take minutes, so there the step is compiled.
         if clip.shape[1] <= OBSERVED:
-            step = partial(growing_step, block, attention)
+            step = partial(growing_step, plain, attention)
             forwards[name] = partial(_for_rival(name, loop), step, clip)
         else:
-            step = partial(_for_rival(name, growing_step, dynamic=None), block, attention)
+            step = partial(_for_rival(name, growing_step, dynamic=None), plain, attention)
             forwards[name] = partial(loop, step, clip)
     forwards["published"] = partial(loop, published, clip, [])
     return forwards

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.suites.block_rivals import KVCache, growing_step
+from bench.suites.plain import with_torch_linears
 from bench.suites.slot_attention import usual
 from statm_kernels import STATM, BroadcastDecoder, use_backend
 from statm_kernels.diagnostics.rivals import einsum
@@ -17,6 +18,7 @@ class PlainSAVi:
     """The rival. `compiled` compiles the encoder and the decoder; the loop between them is under 2% of the time."""
 
     def __init__(self, model: SAVi, compiled: bool) -> None:
+        model = with_torch_linears(model)
         self.model = model
         self._encode = torch.compile(model.encoder, dynamic=False) if compiled else model.encoder
         self._loss = torch.compile(self._decoded_loss, dynamic=False) if compiled else self._decoded_loss

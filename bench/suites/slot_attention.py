@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bench.suite import Case, Contest, Size, Suite, dtypes_for
+from bench.suites.plain import with_torch_linears
 from statm_kernels import SlotAttention
 from statm_kernels.diagnostics.rivals import with_backward
 
@@ -85,7 +86,11 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
         for name in ("folded", "usual"):
             forms[f"compiled {name}"] = torch.compile(forms[name], fullgraph=True, dynamic=False)
     leaves = [slots, features, *layer.parameters()]
-    calls = {name: with_backward(partial(form, layer, slots, features), leaves) for name, form in forms.items()}
+    plain = with_torch_linears(layer)
+    calls = {
+        name: with_backward(partial(form, layer if name == "ours" else plain, slots, features), leaves)
+        for name, form in forms.items()
+    }
 
     attention_flops = 12 * workload.slots * features.numel()
     linear_flops = 6 * sum(x.numel() for x in layer.parameters()) * workload.batch * workload.slots
