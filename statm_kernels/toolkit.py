@@ -3,7 +3,7 @@
 from statm_kernels.diagnostics.machine import default_device
 from statm_kernels.layers.clips import expect_clip
 from statm_kernels.layers.conv import Conv
-from statm_kernels.layers.initializers import layer_norm, lecun_linear, lecun_linear_, lecun_normal_
+from statm_kernels.layers.initializers import layer_norm, lecun_linear_, lecun_normal_
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
 from statm_kernels.layers.mixture_decoder import MixtureDecoder
 from statm_kernels.layers.position_embedding import PositionEmbedding, position_grid
@@ -45,7 +45,6 @@ __all__ = [
     "is_unmodified_linear",
     "is_unmodified_with_bias",
     "layer_norm",
-    "lecun_linear",
     "lecun_linear_",
     "lecun_normal_",
     "linear",

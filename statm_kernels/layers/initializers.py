@@ -25,7 +25,3 @@ def lecun_linear_(layer: nn.Linear) -> nn.Linear:
 def layer_norm(dim: int) -> nn.LayerNorm:
     """A layer norm with Flax's epsilon."""
     return nn.LayerNorm(dim, eps=1e-6)
-
-
-def lecun_linear(in_features: int, out_features: int, bias: bool = True) -> nn.Linear:
-    return lecun_linear_(nn.Linear(in_features, out_features, bias=bias))

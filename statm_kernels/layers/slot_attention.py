@@ -14,6 +14,8 @@ from torch.nn import functional
 from statm_kernels.layers.gru import GRU, merging_is_cheaper
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
+from statm_kernels.ops.slot_round.arguments import Inputs as RoundInputs
+from statm_kernels.ops.slot_round.arguments import Options as RoundOptions
 from statm_kernels.ops.slot_round.op import OP as ROUND
 from statm_kernels.runtime.backend import runs_cpu_kernels
 from statm_kernels.runtime.checks import expect_choice, expect_positive, expect_shape
@@ -242,15 +244,34 @@ class SlotAttention(nn.Module):
         """The folded round as one op."""
         slot_norm = self.slot_norm
         feature_norm = self.feature_norm
-        weights = (
-            *(slot_norm.weight, slot_norm.bias, feature_norm.weight, feature_norm.bias),
-            *(self.query.weight, self.key.weight, self.value.weight),
-            *self.gru.merged_weights(),
-        )
+        gru = self.gru.merged_weights()
 
         def run(slots: Tensor, return_masks: bool) -> _Update:
-            options = (self.scale, self.epsilon, self.epsilon_on, feature_norm.eps, return_masks, slot_norm.eps)
-            return _Update(*ROUND((slots, features, slot_mask, *weights), options))
+            inputs = RoundInputs(
+                slots=slots,
+                features=features,
+                slot_mask=slot_mask,
+                slot_gain=slot_norm.weight,
+                slot_shift=slot_norm.bias,
+                feature_gain=feature_norm.weight,
+                feature_shift=feature_norm.bias,
+                query=self.query.weight,
+                key=self.key.weight,
+                value=self.value.weight,
+                from_input=gru.input_weight,
+                input_bias=gru.input_bias,
+                from_state=gru.state_weight,
+                candidate_bias=gru.candidate_bias,
+            )
+            options = RoundOptions(
+                scale=self.scale,
+                epsilon=self.epsilon,
+                epsilon_on=self.epsilon_on,
+                feature_eps=feature_norm.eps,
+                return_masks=return_masks,
+                slot_eps=slot_norm.eps,
+            )
+            return _Update(*ROUND(inputs, options))
 
         return run
 
