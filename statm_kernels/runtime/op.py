@@ -53,8 +53,8 @@ class Op(ABC, Generic[InputsT, OptionsT]):
     """
 
     name: str
-    inputs_type: type[InputsT]
-    options_type: type[OptionsT]
+    inputs_type: Callable[..., InputsT]
+    options_type: Callable[..., OptionsT]
     kernels: tuple[str, ...] = backend.KERNEL_BACKENDS
 
     # What each op defines

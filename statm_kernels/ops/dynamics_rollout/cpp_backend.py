@@ -29,7 +29,7 @@ class _Activations(NamedTuple):
     space: Tensor
     packed: Tensor  # q, k, v and q_time
     hidden: Tensor
-    count: Tensor  # [B], the frames written
+    counts: Tensor  # [B], the frames written
 
 
 class _Layer:
@@ -37,7 +37,7 @@ class _Layer:
 
     def __init__(self, weights: LayerWeights, options: LayerOptions, capacity: int, buffers: _Activations) -> None:
         rows, dim = buffers.x.shape
-        batch = len(buffers.count)
+        batch = len(buffers.counts)
         by_head = (batch, rows // batch, -1, options.heads, dim // options.heads)
         step_weight, memory_weight = weights.in_weight.split(4 * dim)
         step_bias, memory_bias = weights.in_bias.split(4 * dim)
@@ -51,7 +51,7 @@ class _Layer:
 
         q, k, v, q_time = buffers.packed.view(by_head).unbind(2)
         keys, values = ring.view(capacity, *by_head).transpose(0, 1).unbind(3)
-        inputs = attention.Inputs(q_time, keys, values, q, k, v, weights.age_keys, weights.age_values, buffers.count)
+        inputs = attention.Inputs(q_time, keys, values, q, k, v, weights.age_keys, weights.age_values, buffers.counts)
         outputs = [buffers.time.view(q.shape), buffers.space.view(q.shape)]
         kernels = attention_backend.Kernels(inputs, attention.Options(separate=True), training=False)
         x = buffers.x
@@ -97,7 +97,7 @@ class Kernels:
         history[:frames] = ends.clip.transpose(0, 1).flatten(1, 2)
         for time, (current, following) in enumerate(pairwise(history)):
             prepared_linear(current, ends.embed_weight, ends.embed_bias, buffers.frame)()
-            buffers.count.add_(1)
+            buffers.counts.add_(1)
             for layer in layers:
                 for call in layer.remember[time % capacity]:
                     call()
@@ -126,5 +126,5 @@ def _allocate(inputs: Inputs) -> _Activations:
         space=zeros(dim),
         packed=zeros(4 * dim),
         hidden=zeros(mlp_dim),
-        count=clip.new_zeros(batch, dtype=torch.int64),
+        counts=clip.new_zeros(batch, dtype=torch.int64),
     )

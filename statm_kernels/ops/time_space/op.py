@@ -86,7 +86,9 @@ def time_space_attention(
         [B, N, H, E], or two of them. A branch with nothing to attend to gives zeros.
     """
     query = q if q_time is None else q_time
-    if isinstance(count, int) and query is not None:
+    if query is None:
+        count = None  # the op's check names what is missing
+    elif isinstance(count, int):
         if count < 0:
             raise ValueError(f"count must not be negative, got {count}")
         count = torch.full(query.shape[:1], count, device=query.device)

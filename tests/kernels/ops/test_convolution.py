@@ -4,6 +4,7 @@ from torch.nn import functional
 
 from statm_kernels import use_backend
 from statm_kernels.ops.convolution.op import doubling_conv
+from statm_kernels.runtime.compat import PRIVATE_API
 from tests.support.compare import assert_agree, evaluate
 from tests.support.image_cases import Convolution
 
@@ -16,6 +17,7 @@ def test_doubling_slides_the_kernel_over_an_input_with_zeros_between_its_pixels(
     torch.testing.assert_close(doubling_conv(x, weight, late=late), functional.conv2d(spread, weight, padding=2))
 
 
+@pytest.mark.skipif(not PRIVATE_API, reason="the public path leaves convolutions to torch")
 @pytest.mark.parametrize("form", ["5x5", "late"])
 def test_the_thread_count_changes_no_bit(form):
     case, previous, results = Convolution(form, 40, 70), torch.get_num_threads(), []
@@ -23,7 +25,8 @@ def test_the_thread_count_changes_no_bit(form):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(evaluate(arguments, case.op))
+            with use_backend("cpp"):
+                results.append(evaluate(arguments, case.op))
     finally:
         torch.set_num_threads(previous)
     assert_agree(*results, 0)

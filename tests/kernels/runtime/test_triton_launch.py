@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from statm_kernels import FallbackWarning, time_space_attention, use_backend
+from statm_kernels import FallbackWarning, ragged_attention, slot_attention, time_space_attention, use_backend
+from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.runtime import backend, compat
 
 triton = pytest.importorskip("triton")
@@ -77,3 +78,36 @@ def test_without_a_c_compiler_the_reference_runs(monkeypatch):
         assert backend.select_backend(torch.device("cuda")) == "reference"
     with use_backend("triton"), pytest.raises(NotImplementedError, match="C compiler"):
         backend.select_backend(torch.device("cuda"))
+
+
+def _one_of_each(name):
+    """Every size that a kernel takes as a scalar is 1, which Triton's own launcher turns into a constant."""
+
+    def leaves(*shapes):
+        return [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
+
+    if name == "time_space":
+        frame, ring = (1, 1, 1, 16), (1, 1, 1, 1, 16)
+        *tensors, ages = leaves(frame, ring, ring, frame, frame, frame, (1, 1, 16))
+        return lambda *each: time_space_attention(*each[:-1], age_keys=each[-1]), [*tensors, ages]
+    if name == "slot":
+        return slot_attention, leaves((1, 2, 16), (1, 1, 16))
+    if name == "ragged":
+        offsets = torch.tensor([0, 1], device="cuda")
+        return lambda *qkv: ragged_attention(*qkv, offsets, offsets), leaves(*[(1, 1, 16)] * 3)
+    return rectified_readout, leaves((1, 1, 16), (16,), (1, 16), (1,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["readout", "ragged", "slot", "time_space"])
+def test_tritons_own_launcher_runs_every_op(monkeypatch, name):
+    monkeypatch.setattr(triton_launch, "_LAUNCHES_DIRECTLY", False)
+    op, leaves = _one_of_each(name)
+
+    def results():
+        out = op(*leaves)
+        return out, torch.autograd.grad(out.square().sum(), leaves)
+
+    got = results()
+    with use_backend("reference"):
+        torch.testing.assert_close(got, results(), rtol=1e-4, atol=1e-4)
