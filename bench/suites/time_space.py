@@ -11,7 +11,7 @@ from statm_kernels.diagnostics.rivals import Workload
 BATCHES = (1, 32, 256)
 SLOTS = (7, 11, 24)
 MEMORIES = (6, 24, 128)
-WIDTHS = (32, 48, 64)  # of a head
+WIDTHS = (32, 48, 64)
 # A Latin square: every pair of values of any two settings occurs equally often.
 SHAPES = [
     Workload(BATCHES[b], SLOTS[n], MEMORIES[m], heads=4, width=WIDTHS[(b + n + m) % 3])
