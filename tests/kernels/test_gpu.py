@@ -180,3 +180,13 @@ def test_threads_meet_a_cold_kernel_together():
         results = list(pool.map(lambda _: evaluate(arguments), range(4)))
     for got in results:
         assert_agree(got, evaluate_exactly(arguments), 1e-5)
+
+
+@pytest.mark.parametrize("temporal", ["cs", "as"])
+@pytest.mark.parametrize("counts", [None, (1,)])
+def test_tritons_own_launcher_takes_sizes_of_one(temporal, counts, monkeypatch):
+    """It passes an integer that is 1 as a constant, not as a tensor."""
+    monkeypatch.setattr("statm_kernels.runtime.triton_launch._LAUNCHES_DIRECTLY", False)
+    sizes = {"batch": 1, "length": 1, "slots": 3, "heads": 1, "width": 16}
+    case = Case(**sizes, counts=counts, temporal=temporal, ages=("age_keys", "age_values"), masked=True)
+    assert_matches_float64(case, "cuda")

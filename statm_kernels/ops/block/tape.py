@@ -23,7 +23,7 @@ from statm_kernels.runtime.layout_cache import Tensors
 # Operands wait until they have this many rows. On a CPU, concatenating more costs more than it saves.
 _MAX_PENDING_ROWS = {"cpu": 256, "cuda": 1 << 15}
 # The block that trains fused has no memory norm, whose weights are the last.
-_TRAINED = slice(Weights._fields.index("memory_norm_weight"))
+_TRAINED_COUNT = Weights._fields.index("memory_norm_weight")
 
 
 def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -83,7 +83,7 @@ class DeferredWeightGrads:
         else:
             operands = WeightGradOperands._make(torch.cat(field) for field in zip(*self._pending, strict=True))
         self._pending = []
-        grads = cast("list[Tensor]", list(self._grads(operands)[_TRAINED]))
+        grads = cast("list[Tensor]", list(self._grads(operands)[:_TRAINED_COUNT]))
         if self._totals:
             compat.foreach_add_(grads, self._totals)
         self._totals = grads
@@ -133,7 +133,7 @@ class Tape:
 
     def __init__(self, owner: object, weights: Tensors) -> None:
         self._owner = owner
-        self._weights = cast("Sequence[Tensor]", weights[_TRAINED])
+        self._weights = cast("Sequence[Tensor]", weights[:_TRAINED_COUNT])
         self._requires_grad = [weight.requires_grad for weight in self._weights]
         self.deferred: DeferredByPass = {}
         self.token: Tensor = _weights_to_token(self.deferred, *self._weights)
@@ -143,7 +143,7 @@ class Tape:
         return owner is self._owner and all(
             weight is recorded and recorded.requires_grad == requires_grad
             for weight, recorded, requires_grad in zip(
-                weights[_TRAINED], self._weights, self._requires_grad, strict=True
+                weights[:_TRAINED_COUNT], self._weights, self._requires_grad, strict=True
             )
         )
 

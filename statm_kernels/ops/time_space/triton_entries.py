@@ -101,7 +101,8 @@ def query_index(program: Program, slot: tl.tensor, s: tl.constexpr) -> tl.tensor
 @triton.jit
 def logsumexp_pointer(saved: tl.tensor, batch: tl.tensor, s: tl.constexpr) -> tl.tensor:
     """`saved` holds the temporal output, [B, N, H, E], and then its base-2 log-sum-exps, [B, N, H]. Point to those."""
-    return saved + batch.to(tl.int64) * (s.slots * s.heads * s.head_dim)
+    # Not `batch.to`: Triton's own launcher turns a 1 into a Python integer.
+    return saved + tl.cast(batch, tl.int64) * (s.slots * s.heads * s.head_dim)
 
 
 @triton.jit
