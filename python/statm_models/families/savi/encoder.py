@@ -12,7 +12,6 @@ from statm_kernels.toolkit import (
     PositionEmbedding,
     ReLUSequential,
     layer_norm,
-    lecun_linear,
     lecun_linear_,
     lecun_normal_,
 )
@@ -36,6 +35,7 @@ class CNN(ReLUSequential):
 
 def normed_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     """A layer norm and an MLP with one hidden layer, initialised as Flax does."""
+    # Both are built before either is initialised, as the order decides which weights a seed gives.
     up = Linear(inputs, hidden)
     down = Linear(hidden, outputs)
     return ReLUSequential(layer_norm(inputs), lecun_linear_(up), lecun_linear_(down), relu_after=[1])
@@ -54,7 +54,7 @@ class Encoder(nn.Module):
         self.mlp = normed_mlp(self.channels, config.encoder_mlp_dim, self.channels)
         self.transformer: nn.Sequential | None = None
         if config.transformer_layers:
-            projection = lecun_linear(self.channels, config.transformer_dim)
+            projection = lecun_linear_(nn.Linear(self.channels, config.transformer_dim))
             layers = [_transformer_layer(config) for _ in range(config.transformer_layers)]
             self.transformer = nn.Sequential(projection, nn.ReLU(), *layers)
             self.channels = config.transformer_dim

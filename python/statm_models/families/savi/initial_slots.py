@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from statm_kernels.toolkit import PositionEmbedding, expect_shape, lecun_linear
+from statm_kernels.toolkit import PositionEmbedding, expect_shape, lecun_linear_
 from statm_models.families.savi.config import SAViConfig
 from statm_models.families.savi.encoder import CNN, normed_mlp
 from statm_models.tracking.tracker import InitialSlots
@@ -35,8 +35,9 @@ class BoxSlots(nn.Module):
         self.standardize = config.standardize
         self.centres = config.first_slots == "centres"
         coordinates = 2 if self.centres else 4
-        hidden = config.box_mlp_dim
-        self.mlp = nn.Sequential(lecun_linear(coordinates, hidden), nn.ReLU(), lecun_linear(hidden, config.dim))
+        up = lecun_linear_(nn.Linear(coordinates, config.box_mlp_dim))
+        down = lecun_linear_(nn.Linear(config.box_mlp_dim, config.dim))
+        self.mlp = nn.Sequential(up, nn.ReLU(), down)
 
     def forward(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None = None) -> InitialSlots:
         if boxes is None or masks is not None:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.toolkit import MixtureDecoder, is_unmodified, is_unmodified_with_bias, lecun_linear, position_grid
+from statm_kernels.toolkit import Linear, MixtureDecoder, is_unmodified_linear, position_grid
 
 
 class _Weights(NamedTuple):
@@ -36,16 +36,14 @@ class PixelDecoder(MixtureDecoder):
     def __init__(self, dim: int, size: int, channels: int, hidden: int) -> None:
         super().__init__(dim, size, channels)
         self.widths = [2, 1, channels, hidden]  # a slot's centre, log scale, flat colour and code
-        self.from_slot = lecun_linear(dim, sum(self.widths))
-        self.from_offset = lecun_linear(2, hidden, bias=False)
-        self.hidden = lecun_linear(hidden, hidden)
-        self.readout = lecun_linear(hidden, 1 + channels)
+        self.from_slot = Linear(dim, sum(self.widths), init="lecun")
+        self.from_offset = Linear(2, hidden, bias=False, init="lecun")
+        self.hidden = Linear(hidden, hidden, init="lecun")
+        self.readout = Linear(hidden, 1 + channels, init="lecun")
 
     def has_unmodified_layers(self) -> bool:
-        with_bias = all(
-            is_unmodified_with_bias(layer, nn.Linear) for layer in (self.from_slot, self.hidden, self.readout)
-        )
-        return with_bias and is_unmodified(self.from_offset, nn.Linear) and self.from_offset.bias is None
+        with_bias = all(is_unmodified_linear(layer, bias=True) for layer in (self.from_slot, self.hidden, self.readout))
+        return with_bias and is_unmodified_linear(self.from_offset, bias=False)
 
     def call_layers(self, slots: Tensor) -> Tensor:
         return self._at(slots, self._every_pixel(slots), None)
