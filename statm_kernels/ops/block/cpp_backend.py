@@ -60,7 +60,7 @@ class Norm:
         self.parts = min(1 + rows // _ROWS_PER_PART, _MAX_PARTS)
 
     def forward(self, tensors: Tensors) -> None:
-        _cpu.norm_forward(tensors, self._eps, torch.get_num_threads())
+        _cpu.norm_forward(tuple(tensors), self._eps, torch.get_num_threads())
 
     def backward(self, tensors: Tensors) -> None:
-        _cpu.norm_backward(tensors, self._eps, torch.get_num_threads())
+        _cpu.norm_backward(tuple(tensors), self._eps, torch.get_num_threads())
