@@ -105,12 +105,12 @@ def are_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def prefers_own_matmul(x: Tensor) -> bool:
-    """Whether our matmul and convolutions should replace torch's for an eager call on `x`'s device.
+    """Whether our matmul and convolutions should replace torch's in this call: an eager one, on a CPU."""
+    return x.is_cpu and not torch.compiler.is_compiling() and own_matmul_enabled()
 
-    They are faster only on a CPU, with vector instructions and OpenMP's threads. `use_backend("cpp")` insists on them.
-    """
-    if not x.is_cpu or torch.compiler.is_compiling():
-        return False
+
+def own_matmul_enabled() -> bool:
+    """Ours is faster than torch's only with vector instructions and OpenMP. `use_backend("cpp")` insists on it."""
     if requested != "auto":
         return requested == "cpp"
     kernels = _cpp_kernels()

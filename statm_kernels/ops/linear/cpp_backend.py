@@ -78,7 +78,7 @@ def prepared_linear(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, *, accumulate: bool = False, relu: bool = False
 ) -> Callable[[], None]:
     """`linear` on these buffers, as a call with no Python in it. With `accumulate` it adds to `out`."""
-    if not backend.prefers_own_matmul(x):
+    if not backend.own_matmul_enabled():
         return partial(_torch_matmul, x, weight.T, bias, out, accumulate, relu)
     a_transposed, b_transposed = False, True
     tensors = (x, weight, bias, out)
@@ -95,7 +95,7 @@ def _matmul(
     accumulate: bool = False,
     relu: bool = False,
 ) -> None:
-    if backend.prefers_own_matmul(a):
+    if backend.own_matmul_enabled():
         _cpu.matmul((a, b, bias, out), a_transposed, b_transposed, accumulate, relu, torch.get_num_threads())
     else:
         _torch_matmul(a.T if a_transposed else a, b.T if b_transposed else b, bias, out, accumulate, relu)
