@@ -33,6 +33,7 @@ def test_movi_in_curves_and_pictures_out(movi, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     small_pp = {"resnet_stages": [1], "transformer_layers": 1, "steps": 3, "precision": "bfloat16"}
+    small_pp["encoder_layers"] = [[32, 5, 1]] * 4  # the preset's own, as a ResNet refuses a change to them
     result = statm_json(*train_command(tmp_path, "statm_savi_pp", movi, **small_pp), "--workers", 1)
     assert (result["step"], result["checkpoint"]) == (3, str(tmp_path / "model.safetensors"))
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
