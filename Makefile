@@ -7,7 +7,7 @@ SOURCES := pyproject.toml requirements.txt setup.py CMakeLists.txt $(wildcard cs
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized
 
-.PHONY: demo test lint test-oldest test-newest test-install test-sanitized bench gpu-check
+.PHONY: demo test lint test-oldest test-newest test-public test-install test-sanitized bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/statm demo
@@ -31,6 +31,10 @@ test-newest: .venv/installed
 	grep -o '^[a-z][^=]*' requirements.txt | grep -vx triton | xargs $(NEWEST)/pip install
 	$(NEWEST)/pip list
 	$(NEWEST)/pytest $(PARALLEL)
+
+# The kernels as they run on a torch or Triton that is newer than the tested ones: with no private name of either.
+test-public: .venv/installed
+	STATM_PUBLIC_API_ONLY=1 $(BIN)/pytest $(PARALLEL) -m "not triton" tests/kernels
 
 test-install: .venv/installed .venv-oldest/installed
 	$(BIN)/pytest -m install tests/test_install.py
