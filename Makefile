@@ -3,7 +3,8 @@ OUT ?= results
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 NEWEST := .venv-newest/bin
-SOURCES := pyproject.toml requirements.txt setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+CPP_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := pyproject.toml requirements.txt setup.py CMakeLists.txt $(CPP_SOURCES)
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized
 
@@ -18,6 +19,7 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run -Werror $(CPP_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

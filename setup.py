@@ -9,6 +9,8 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
+    """Hands the one extension to CMake."""
+
     def build_extension(self, ext: Extension) -> None:
         definitions = {
             "CMAKE_BUILD_TYPE": "Release",

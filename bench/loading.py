@@ -11,7 +11,7 @@ import torch
 from statm_models.data.movi import MOVi
 from statm_models.families.savi.config import SAViConfig
 from statm_models.families.savi.settings import SAViSettings
-from statm_models.presets import PRESETS
+from statm_models.registry import PRESETS
 from statm_models.tracking.windows import Windows
 from statm_models.training.order import Order
 from statm_models.util.prefetch import read_ahead

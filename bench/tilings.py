@@ -22,11 +22,11 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from bench.suites.time_space import BATCHES, MEMORIES, SLOTS, WIDTHS
+from bench.suites.time_space import BATCHES, HEAD_DIMS, MEMORIES, SLOTS
 from statm_kernels import STATM
 from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
-from statm_kernels.layers.statm_fusion import stock_weights
+from statm_kernels.layers.statm_fusion import unmodified_weights
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.slot import arguments as slot_arguments
@@ -118,7 +118,7 @@ def _prepare_rollout(
         slots=slots,
         dim=DIM,
         heads=HEADS,
-        width=qkv_dim // HEADS,
+        head_dim=qkv_dim // HEADS,
         hidden=hidden,
         pre_norm=False,
         single_residual=False,
@@ -130,7 +130,7 @@ def _prepare_rollout(
         dtype=dtype,
         out_dtype=dtype,
     )
-    unmodified = stock_weights(STATM(qkv_dim=qkv_dim, mlp_dim=hidden).to(device, dtype))
+    unmodified = unmodified_weights(STATM(qkv_dim=qkv_dim, mlp_dim=hidden).to(device, dtype))
     assert unmodified is not None
     weights, _ = unmodified
     randn = partial(torch.randn, dtype=dtype, device=device)
@@ -185,7 +185,7 @@ def _prepare_slot_attention(
 
 FAMILIES = {
     "time_space": Family(
-        kinds=list(product((False, True), DTYPES, WIDTHS, SLOTS)),
+        kinds=list(product((False, True), DTYPES, HEAD_DIMS, SLOTS)),
         sizes=list(product(BATCHES, MEMORIES)),
         module=triton_settings,
         chooser="choose_tiling",

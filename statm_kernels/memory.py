@@ -17,6 +17,9 @@ from statm_kernels.runtime.layout_cache import autocast_dtype
 if TYPE_CHECKING:
     from statm_kernels.ops.block.tape import Tape
 
+# Up to this many frames, shortening an unlimited ring saves less than waiting for a GPU costs.
+_SHORT_RING = 32
+
 
 class Ring(NamedTuple):
     """The tensors of a memory. A sample's frame f is at position f % L."""
@@ -157,7 +160,8 @@ class RingMemory:
             ring.counts.copy_(counts)
             return self
         length = ring.length
-        if self.capacity is None and len(counts) and not (torch.compiler.is_compiling() or compat.is_transformed()):
+        worth_reading = len(counts) > 0 and (counts.is_cpu or length > _SHORT_RING)
+        if self.capacity is None and worth_reading and not (torch.compiler.is_compiling() or compat.is_transformed()):
             length = int(counts.max())  # every step lengthens an unlimited ring, so drop what no sample holds
         shortened = Ring(ring.keys[:, :length].contiguous(), ring.values[:, :length].contiguous(), counts)
         memory: RingMemory = self._holding(shortened, self.capacity)

@@ -19,6 +19,8 @@ from statm_kernels.runtime.compat import (
     own_parameters,
     own_persistent_buffers,
     submodules,
+    uncompiled_function,
+    uncompiled_module,
 )
 from statm_kernels.runtime.unmodified import all_unmodified, is_unmodified, is_unmodified_with_bias
 
@@ -53,4 +55,6 @@ __all__ = [
     "position_grid",
     "submodules",
     "then_relu",
+    "uncompiled_function",
+    "uncompiled_module",
 ]

@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 from statm_kernels import use_backend
 from statm_kernels.runtime import backend as backends
 from statm_kernels.runtime import buffers
+from statm_kernels.runtime.compat import PRIVATE_API
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
@@ -26,6 +27,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("private_api") and not PRIVATE_API:
+        pytest.skip("is about a path that needs private names of torch or Triton")
 
 
 _TRITON_MARKS = [pytest.mark.triton, pytest.mark.gpu] if torch.cuda.is_available() else [pytest.mark.triton]

@@ -11,10 +11,10 @@ from statm_kernels.diagnostics.rivals import Workload
 BATCHES = (1, 32, 256)
 SLOTS = (7, 11, 24)
 MEMORIES = (6, 24, 128)
-WIDTHS = (32, 48, 64)
+HEAD_DIMS = (32, 48, 64)
 # A Latin square: every pair of values of any two settings occurs equally often.
 SHAPES = [
-    Workload(BATCHES[b], SLOTS[n], MEMORIES[m], heads=4, width=WIDTHS[(b + n + m) % 3])
+    Workload(BATCHES[b], SLOTS[n], MEMORIES[m], heads=4, width=HEAD_DIMS[(b + n + m) % 3])
     for b, n, m in product(range(3), repeat=3)
 ]
 _SHORT_SHAPES = [SHAPES[index] for index in (0, 2, 4, 6, 10, 12, 14, 16, 19, 21, 24, 26)]

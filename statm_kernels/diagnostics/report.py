@@ -86,7 +86,7 @@ def check(
     device = default_device() if device is None else _available_device(device)
     workload = Workload(batch, slots, memory, heads, width, dtype)
     inputs = workload.inputs(device)
-    unsupported_reason = OP.obstacle(Inputs(*inputs), Options())
+    unsupported_reason = OP.unsupported_reason(Inputs(*inputs), Options())
 
     computed = _output_and_gradients(inputs)
     with use_backend("reference"):

@@ -7,7 +7,7 @@ from statm_kernels.layers.relu_sequential import then_relu
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.dynamics_rollout.arguments import LayerOptions, LayerWeights
-from statm_kernels.ops.time_space.op import MAX_WIDTH
+from statm_kernels.ops.time_space.op import MAX_HEAD_DIM
 from statm_kernels.runtime.unmodified import is_unmodified, is_unmodified_with_bias
 
 
@@ -56,7 +56,7 @@ class DynamicsLayer(nn.Module):
             and not (self.dropout.training and self.dropout.p)
             and not (attention.training and attention.dropout)
             and attention.temporal == "cs"
-            and attention.head_dim <= MAX_WIDTH
+            and attention.head_dim <= MAX_HEAD_DIM
             and is_fusable_linear(attention.in_proj, dim, 6 * dim)
             and is_fusable_linear(attention.space_out, dim, dim)
             and is_fusable_linear(attention.time_out, dim, dim)

@@ -1,6 +1,5 @@
 """`FusedBlock`, which runs a `STATM` block's step, sequence or rollout on the whole-block kernels."""
 
-import importlib
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -12,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from statm_kernels.layers.clips import with_frames_in_batch
 from statm_kernels.memory import Ring, RingMemory
+from statm_kernels.ops.block.interface import load_backend
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.block.training import Training
 from statm_kernels.ops.time_space.op import MAX_SLOTS
@@ -121,7 +121,7 @@ class FusedBlock:
 
     def _make_inference(self, steps: int, length: int) -> _Inference:
         problem = self._problem
-        kernels = importlib.import_module(f"statm_kernels.ops.block.{self._kernels}_backend")
+        kernels = load_backend(self._kernels)
         leading = (problem.batch, steps) if self._is_clip else (problem.batch,)
         output = Buffer((*leading, problem.slots, problem.dim), problem.out_dtype)
         return _Inference(

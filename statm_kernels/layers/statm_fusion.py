@@ -14,7 +14,7 @@ from statm_kernels.layers.fused_block import FusedBlock
 from statm_kernels.layers.linear import LINEAR_TYPES
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.ops.block.problem import Problem, Weights
-from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
+from statm_kernels.ops.time_space.op import MAX_HEAD_DIM, MAX_SLOTS
 from statm_kernels.runtime.backend import select_backend
 from statm_kernels.runtime.checks import expect_mask
 from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, may_have_hooks, own_parameters, submodules
@@ -48,7 +48,7 @@ def plan_for(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[F
     """
     if not PRIVATE_API or torch.compiler.is_compiling() or block.fusion != "t+s":
         return None
-    unmodified = stock_weights(block)
+    unmodified = unmodified_weights(block)
     if unmodified is None:
         return None
     weights, variant = unmodified
@@ -61,7 +61,7 @@ def plan_for(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[F
     return fused, weights
 
 
-def stock_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | None:
+def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | None:
     """The block's weights in the order of `Weights`, and its variant.
 
     None if a sublayer was replaced, wrapped or hooked, since the kernels would not run it.
@@ -124,7 +124,7 @@ def _make_plan(tensors: Tensors, variant: Variant) -> FusedBlock | None:
         slots=slots.shape[-2],
         dim=dim,
         heads=heads,
-        width=head_dim,
+        head_dim=head_dim,
         hidden=hidden,
         pre_norm=pre_norm,
         single_residual=single_residual,
@@ -181,4 +181,4 @@ def _supports_dtypes(slots: Tensor, weight_dtype: torch.dtype, autocast: torch.d
 def _supports_shape(slots: Tensor, dim: int, head_dim: int) -> bool:
     if slots.ndim not in (3, 4) or slots.shape[-1] != dim or slots.stride(-1) != 1 or not slots.numel():
         return False
-    return slots.shape[-2] <= MAX_SLOTS and head_dim <= MAX_WIDTH and dim <= _MAX_DIM
+    return slots.shape[-2] <= MAX_SLOTS and head_dim <= MAX_HEAD_DIM and dim <= _MAX_DIM

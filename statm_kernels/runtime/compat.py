@@ -365,6 +365,17 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+def uncompiled_module(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped in `module`, or None if it is no such wrapper."""
+    # By name, as importing the class takes a second. The original is its only child.
+    return next(module.children()) if type(module).__name__ == "OptimizedModule" else None
+
+
+def uncompiled_function(function: object) -> object:
+    """What `torch.compile` was given to make `function`. Where that cannot be told, `function` itself."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
 # For benchmarks. These import torch's compiler, which takes seconds.
 
 

@@ -27,7 +27,7 @@ class CpuShortcut(Op[InputsT, OptionsT]):
         return route(inputs)
 
     def select_backend(self, inputs: InputsT, options: OptionsT, request: str | None = None) -> str:
-        has_kernel = backend.runs_cpu_kernels(*inputs) and self.obstacle(inputs, options) is None
+        has_kernel = backend.runs_cpu_kernels(*inputs) and self.unsupported_reason(inputs, options) is None
         return "cpp" if has_kernel else "reference"
 
     def run_reference(self, inputs: Tensors, options: OptionsT) -> list[Tensor]:

@@ -12,7 +12,7 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 32, (2,), device=device)
 
 
-def threshold_and_gain(p: float) -> tuple[int, float]:
+def dropout_threshold_and_scale(p: float) -> tuple[int, float]:
     """The least hash that survives a dropout of `p`, and the factor that the survivors are scaled by."""
     return round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0
 
@@ -30,5 +30,5 @@ def dropout(weights: Tensor, p: float, seed: Tensor, columns: Tensor, rows: Tens
     if rows is None:
         rows = torch.arange(weights.shape[:-1].numel(), device=weights.device).view(*weights.shape[:-1], 1)
     bits = _mix(_mix(_mix(rows ^ seed[0]) + seed[1]) ^ _mix(columns))
-    threshold, scale = threshold_and_gain(p)
+    threshold, scale = dropout_threshold_and_scale(p)
     return torch.where(bits >> 8 >= threshold, weights * scale, 0)

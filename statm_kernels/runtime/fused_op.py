@@ -76,7 +76,7 @@ class FusedOp(Op[InputsT, OptionsT]):
         elif compat.is_transformed():
             reason = "the kernels do not support torch.func transforms or forward-mode derivatives"
         else:
-            reason = self.obstacle(inputs, options)
+            reason = self.unsupported_reason(inputs, options)
         return backend.select_backend(first.device, reason, kernels=self.kernels, request=request)
 
     def _check_devices_and_dtypes(self, inputs: InputsT) -> None:

@@ -67,7 +67,7 @@ class Op(ABC, Generic[InputsT, OptionsT]):
     def outputs(self, inputs: InputsT, options: OptionsT) -> list[Buffer]:
         """What the op returns."""
 
-    def obstacle(self, inputs: InputsT, options: OptionsT) -> str | None:
+    def unsupported_reason(self, inputs: InputsT, options: OptionsT) -> str | None:
         """What in this call is beyond the kernels, if anything."""
         return None
 

@@ -20,7 +20,7 @@ from statm_kernels.ops.readout import triton_backend as readout
 from statm_kernels.ops.slot import arguments as slot_arguments
 from statm_kernels.ops.slot import triton_backend as slot
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.time_space.op import MAX_SLOTS, MAX_WIDTH
+from statm_kernels.ops.time_space.op import MAX_HEAD_DIM, MAX_SLOTS
 from statm_kernels.ops.time_space.triton_backend import Kernels
 from statm_kernels.ops.time_space.triton_settings import choose_tiling
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
@@ -43,7 +43,7 @@ def time_space_choices(temporal):
     """Each distinct choice of tiles, at the largest sizes that get it and with every keyword on."""
     largest = {}
     for dtype, slots, width in product(
-        (torch.float32, torch.bfloat16), range(1, MAX_SLOTS + 1), range(1, MAX_WIDTH + 1)
+        (torch.float32, torch.bfloat16), range(1, MAX_SLOTS + 1), range(1, MAX_HEAD_DIM + 1)
     ):
         for backward in (False, True):
             tiling = choose_tiling(slots, width, dtype, temporal == "cs", backward)
@@ -80,7 +80,7 @@ def problem(slots, qkv, hidden, weights, dtype, **changes):
         slots=slots,
         dim=128,
         heads=4,
-        width=qkv // 4,
+        head_dim=qkv // 4,
         hidden=hidden,
         pre_norm=False,
         single_residual=False,
@@ -107,7 +107,7 @@ def block_choices():
         yield from ((p, launch.variant()) for launch in found)
     for p in (
         problem(5, 72, 37, fp32, fp32, dim=20, single_residual=True),
-        problem(3, 256, 64, fp32, fp32, heads=1, width=256),
+        problem(3, 256, 64, fp32, fp32, heads=1, head_dim=256),
     ):
         yield p, block.Rollout(p, (0, 0, p.dim), 1, 1, 3).launch.variant()
     for paired in (False, True):

@@ -64,6 +64,7 @@ def test_ragged_attention_on_each_instruction_set(instruction_set, case):
 
 @settings(max_examples=25)
 @given(case=convolutions)
+@pytest.mark.private_api
 def test_convolutions_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     case.assert_matches_float64()

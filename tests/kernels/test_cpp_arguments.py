@@ -122,6 +122,7 @@ def fenced(x):
 
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.private_api
 def test_spoiled_arguments_are_refused_or_harmless(name, calls):
     rng = random.Random(name)
     accepted = 0

@@ -226,9 +226,8 @@ def detections(part, folder, movi):
 
 def write_slots(folder):
     extractor = statm_models.create("savi_clevrer", **SMALL_EXTRACTOR)
-    with SlotStore.writing(
-        folder / "slots", Header("", "CLEVRER train, 1 videos", (128, 3, 8), 128, {"train": [0]}), extractor
-    ) as store:
+    header = Header("", "CLEVRER train, 1 videos", (128, 3, 8), 128, {"train": [0]})
+    with SlotStore.writing(folder / "slots", header, lambda path: statm_models.save(extractor, path)) as store:
         store.write("train", {0: torch.zeros(128, 3, 8)})
     return store.folder
 
@@ -250,7 +249,7 @@ def clevrer_file(name, folder, movi):
     config = statm_models.create("aloe", **SMALL_ALOE | {"slot_count": 3, "slot_dim": 8}).config
 
     def ask():
-        questions = Questions(folder, stored, "train", config)
+        questions = Questions(folder, stored, "train", config, statm_models.load)
         questions.collate([questions.example(index) for index in range(len(questions))])
 
     readers = {

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import statm_models
-from statm_models.presets import PRESETS, Preset
-from statm_models.registry import FAMILIES, Family
+from statm_models.registry import FAMILIES, PRESETS
 from tests.support.cli import assert_refused, statm, statm_json
 
 pytest.importorskip("lightning")
@@ -19,13 +18,12 @@ pytest.importorskip("lightning")
 def _line_family(pytestconfig, monkeypatch):
     """Run the page's code, and register its family and preset."""
     page = (pytestconfig.rootpath / "docs/extending.md").read_text(encoding="utf-8")
-    module = types.ModuleType("statm_models.line")
+    module = types.ModuleType("statm_models.families.line")
     for name in ("line", "line.task", "line.evaluate"):  # one module stands for the files
-        monkeypatch.setitem(sys.modules, f"statm_models.{name}", module)
+        monkeypatch.setitem(sys.modules, f"statm_models.families.{name}", module)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(module))
-    names = vars(module) | {"Family": Family, "Preset": Preset}
-    monkeypatch.setitem(FAMILIES, "line", eval(re.search(r"`(Family\(.*?\))`", page)[1], names))
-    monkeypatch.setitem(PRESETS, "line", eval(re.search(r'`"line": (Preset\(.*?\))`', page)[1], names))
+    monkeypatch.setitem(FAMILIES, "line", module.LINE_FAMILY)
+    monkeypatch.setitem(PRESETS, "line", module.LINE_FAMILY.presets["line"])
 
 
 @pytest.mark.usefixtures("_line_family")

@@ -26,7 +26,7 @@ from statm_kernels import (
     TimeSpaceAttention,
     use_backend,
 )
-from statm_kernels.layers.image_layers import Conv
+from statm_kernels.layers.conv import Conv
 from statm_models import create
 from statm_models.families.aloe.model import Sequences
 

@@ -27,7 +27,7 @@ from statm_models.tracking.tracker import Tracker, TrackerConfig
 from statm_models.training.scoring import Batches, map_batches
 from statm_models.util.devices import device_named, inference, reseed
 from statm_models.util.prefetch import default_workers
-from statm_models.util.progress import tracked
+from statm_models.util.progress import with_progress
 
 # The frames that a rollout adds, for questions about what happens next.
 EXTRA_FRAMES = 32
@@ -80,7 +80,7 @@ def _track(model: Tracker, sets: Mapping[str, Videos], out: Path, batch_size: in
     first = next(iter(sets.values()))
     expect_provided(first, conditioning_fields(config))
     fields = vars(config)
-    slot_count = first.max_objects + 1 if config.hinted else fields["slots"]
+    slot_count = first.max_objects + 1 if config.conditioned else fields["slots"]
     header = Header(
         source=_source(model, out),
         data="; ".join(videos.description for videos in sets.values()),
@@ -169,7 +169,7 @@ def _lengthen(
             store.write(split, dict.fromkeys(pending[~readable[pending]].tolist()))
             pending = pending[readable[pending]]
             starts = range(0, len(pending), batch_size)
-            for start in tracked(starts, f"Extending {split}", len(starts)):
+            for start in with_progress(starts, f"Extending {split}", len(starts)):
                 batch_rows = pending[start : start + batch_size]
                 observed = torch.tensor(source.slots(split)[batch_rows, : old.observed]).to(device)
                 longer = torch.cat([observed, model.extension(observed, EXTRA_FRAMES)], dim=1)

@@ -27,7 +27,7 @@ from statm_models.families.stket.scenes import expect_detector_fits
 from statm_models.metrics.recall import CONSTRAINTS, Graph, candidates
 from statm_models.util.devices import device_named, inference
 from statm_models.util.files import atomic, existing, expect_free
-from statm_models.util.progress import tracked
+from statm_models.util.progress import with_progress
 
 FORMAT_VERSION = 1
 # About that of Action Genome's annotated frames.
@@ -115,7 +115,7 @@ def _sampled(
     """The first frame in each period of 1 / `fps` seconds, with its number. With boxes, only of their frames."""
     start = None
     last_period = -1
-    for number, frame in enumerate(tracked(iter_frames(video), "Reading the video", count_frames(video))):
+    for number, frame in enumerate(with_progress(iter_frames(video), "Reading the video", count_frames(video))):
         if given is None or number in given:
             if fps is not None and frame.seconds is not None:
                 start = frame.seconds if start is None else start

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from statm_kernels.toolkit import expect_choice
 from statm_models.commands.load import load_kind
-from statm_models.data.video import iter_frames, squeezed
+from statm_models.data.video import iter_frames, resize_frames
 from statm_models.data.video_writer import video_writer
 from statm_models.families.dynamics.evaluate import CLEVRER_HORIZON
 from statm_models.families.dynamics.model import Dynamics
@@ -62,7 +62,7 @@ def predict(
     seen = start + stride * (burn_in - 1) + 1
     frames = []
     for frame in islice(iter_frames(video), seen + stride * horizon):
-        frames.append(squeezed(frame.pixels[None] / 255, size, size, antialias=False))
+        frames.append(resize_frames(frame.pixels[None] / 255, size, size, antialias=False))
     if len(frames) < seen:
         raise ValueError(f"{video}: has {len(frames)} frames, and the burn-in from frame {start} needs {seen}")
     clip = torch.cat(frames).to(target)
@@ -79,7 +79,7 @@ def predict(
     width = round(_PANEL_HEIGHT * min(max(video_width / video_height, 0.25), 4))
     with atomic(path) as partial, video_writer(partial) as write:
         for step, panel in enumerate(panels.cpu()):
-            pixels = (255 * squeezed(panel[None], _PANEL_HEIGHT, 3 * width)[0]).round().byte()
+            pixels = (255 * resize_frames(panel[None], _PANEL_HEIGHT, 3 * width)[0]).round().byte()
             if step < burn_in:
                 pixels[:, :_BAR_HEIGHT] = torch.tensor(_BAR_COLOUR)[:, None, None]
             write(pixels, step * _SECONDS_PER_STEP)

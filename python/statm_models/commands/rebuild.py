@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from statm_kernels.toolkit import has_forward_hooks, own_parameters, own_persistent_buffers, submodules
+from statm_kernels.toolkit import (
+    has_forward_hooks,
+    own_parameters,
+    own_persistent_buffers,
+    submodules,
+    uncompiled_function,
+    uncompiled_module,
+)
 from statm_models.registry import family_of
 from statm_models.util.validation import validated
 
@@ -22,10 +29,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrappers of `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, nn.DataParallel | DistributedDataParallel):
         return unwrapped(module.module)
-    # By name, as importing the class takes a second.
-    if type(module).__name__ == "OptimizedModule":
-        return unwrapped(module.get_submodule("_orig_mod"))
-    return module
+    original = uncompiled_module(module)
+    return module if original is None else unwrapped(original)
 
 
 def rebuilt(model: nn.Module) -> nn.Module:
@@ -96,7 +101,7 @@ def _expect_same_attributes(twin: nn.Module, module: nn.Module, path: str) -> No
     for name, value in vars(module).items():
         shadows_class = name not in vars(twin) and hasattr(type(module), name)
         # `module.forward = torch.compile(module.forward)` changes no result.
-        original = getattr(value, "_torchdynamo_orig_callable", value)
+        original = uncompiled_function(value)
         if shadows_class and getattr(original, "__func__", original) != getattr(type(module), name):
             raise ValueError(f"{path}.{name} was replaced")
 

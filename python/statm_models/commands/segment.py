@@ -24,7 +24,7 @@ from statm_models.tracking.tracker import Tracker, Tracks
 from statm_models.util.devices import device_named, inference
 from statm_models.util.files import GrowingArray, atomic, expect_free
 from statm_models.util.pictures import palette
-from statm_models.util.progress import log, tracked
+from statm_models.util.progress import log, with_progress
 
 FORMAT_VERSION = 1
 # A model that was trained with an unlimited memory relies on a clip's first frames, so it keeps as many as it can.
@@ -67,7 +67,7 @@ def segment(
     if capped:
         # Every predictor that takes an unlimited capacity lets it be set.
         model.predictor.capacity = MAX_CAPACITY  # type: ignore[misc]
-    frames = tracked(chain([first], frames), "Segmenting", total)
+    frames = with_progress(chain([first], frames), "Segmenting", total)
     with atomic(folder) as partial, ExitStack() as stack, inference(target, precision):
         writer = _Writer(partial, stack, attention)
         for chunk, tracks in track_frames(model, frames, conditioning, attention):

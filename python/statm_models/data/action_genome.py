@@ -15,7 +15,7 @@ from torch import Tensor
 
 from statm_models.data.action_genome_names import OBJECTS, PREDICATES, plain
 from statm_models.data.plain_pickle import read_pickle
-from statm_models.data.video import read_video, squeezed
+from statm_models.data.video import read_video, resize_frames
 from statm_models.metrics.recall import Graph
 from statm_models.util.files import errors_named
 
@@ -115,7 +115,7 @@ def read_frames(video: Annotated) -> Iterator[Tensor]:
     for file, (width, height) in zip(video.frames, video.sizes, strict=True):
         frame = read_video(file)[:1]
         if frame.shape[2:] != (height, width):
-            frame = squeezed(frame.float(), height, width).round().to(torch.uint8)
+            frame = resize_frames(frame.float(), height, width).round().to(torch.uint8)
         yield frame[0]
 
 

@@ -15,7 +15,7 @@ import torch
 
 from statm_models.data.clip import Clip, Videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, each_in_threads
-from statm_models.data.video import iter_frames, squeezed
+from statm_models.data.video import iter_frames, resize_frames
 from statm_models.util.files import content_digest, json_of
 
 SPLITS = {"train": range(10_000), "validation": range(10_000, 15_000), "test": range(15_000, 20_000)}
@@ -186,7 +186,9 @@ class Clevrer(Videos):
         else:
             file = part_of(self._root, "video", number)
             window = islice(iter_frames(file), start, start + count)
-            resized = [squeezed(frame.pixels[None] / 255, self._size, self._size, antialias=False) for frame in window]
+            resized = [
+                resize_frames(frame.pixels[None] / 255, self._size, self._size, antialias=False) for frame in window
+            ]
             _expect_whole(file, len(resized), count)
             clip = Clip(torch.cat(resized), torch.ones(count, dtype=torch.bool))
         return clip._replace(labels=labels).padded(frames)

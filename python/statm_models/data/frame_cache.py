@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from statm_models.data.clip import Clip
 from statm_models.data.frame_folders import frame_files
-from statm_models.data.video import iter_frames, iter_images, squeezed
+from statm_models.data.video import iter_frames, iter_images, resize_frames
 from statm_models.util.files import GrowingArray, atomic, content_digest, errors_named
-from statm_models.util.progress import tracked
+from statm_models.util.progress import with_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: 
                 with atomic(file) as partial, partial.open("wb") as opened:
                     array = GrowingArray(opened)
                     for frame in iter_images(images) if images else iter_frames(video):
-                        array.extend(squeezed(frame.pixels[None], size, size, antialias).numpy())
+                        array.extend(resize_frames(frame.pixels[None], size, size, antialias).numpy())
     return file
 
 
@@ -67,6 +67,6 @@ def each_in_threads(work: Callable[[Item], Result], videos: Sequence[Item]) -> l
     """`work(video)` for each video, in order, on torch's number of threads and with a progress bar."""
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
-        return list(tracked(pool.map(work, videos), "Decoding videos", len(videos)))
+        return list(with_progress(pool.map(work, videos), "Decoding videos", len(videos)))
     finally:
         pool.shutdown(cancel_futures=True)

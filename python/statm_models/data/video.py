@@ -73,7 +73,7 @@ def count_frames(path: str | os.PathLike[str]) -> int | None:
     return promised or None
 
 
-def squeezed(frames: Tensor, height: int, width: int, antialias: bool = True) -> Tensor:
+def resize_frames(frames: Tensor, height: int, width: int, antialias: bool = True) -> Tensor:
     """[T, 3, H, W] resized, whatever that does to the aspect ratio."""
     return functional.interpolate(frames, (height, width), mode="bilinear", antialias=antialias)
 

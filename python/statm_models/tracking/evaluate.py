@@ -65,7 +65,7 @@ def score_segmentations(
         true = batch["labels"][:, first:]
         counted = batch["counted"][:, first:, None, None].expand_as(true) if padded else None
         # Which objects the model was conditioned on. Slot 0, like row 0 of a table, is the background.
-        shown = ~tracks.state.absent[:, 1:].cpu().numpy() if config.hinted else [None] * len(true)
+        shown = ~tracks.state.absent[:, 1:].cpu().numpy() if config.conditioned else [None] * len(true)
         clips = [
             _ClipScores(ari=rand_index(table), fg_ari=rand_index(table[1:]), miou=mean_iou(table, objects))
             for table, objects in zip(overlaps(true, predicted, counted), shown, strict=True)
@@ -81,7 +81,7 @@ def score_segmentations(
     metrics = {name: defined_mean(getattr(clip, name) for clip in clips) for name in _ClipScores._fields}
     clips_per_video = frames // clip_frames
     pooled = "each video" if clips_per_video == 1 else f"each of a video's {clips_per_video} clips, which start afresh"
-    matching = "those with a hint, each against its own slot" if config.hinted else "best matching"
+    matching = "those with a hint, each against its own slot" if config.conditioned else "best matching"
     protocol = {
         "data": videos.description,
         "frames": f"{first + 1} to {clip_frames}, pooled in {pooled}",

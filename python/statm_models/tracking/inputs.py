@@ -14,7 +14,7 @@ def conditioning_fields(config: TrackerConfig) -> set[str]:
     """The optional fields of a `Clip` from which this model's first slots are made."""
     if config.first_slots == "masks":
         return {"boxes", "labels"}
-    return {"boxes"} if config.hinted else set()
+    return {"boxes"} if config.conditioned else set()
 
 
 def expect_provided(videos: Videos, wanted: Set[str]) -> None:
@@ -28,7 +28,7 @@ def expect_provided(videos: Videos, wanted: Set[str]) -> None:
 def model_inputs(clip: Clip, config: TrackerConfig) -> dict[str, Tensor]:
     """An example: "video" and "counted", and the first frame's "boxes" and "masks" if the model takes them."""
     inputs = {"video": clip.video, "counted": clip.counted}
-    if config.hinted and clip.boxes is not None:
+    if config.conditioned and clip.boxes is not None:
         inputs["boxes"] = clip.boxes[0]
         if config.first_slots == "masks" and clip.labels is not None:
             objects = torch.arange(1, clip.boxes.shape[1] + 1)
@@ -47,4 +47,4 @@ def conditioning(batch: Mapping[str, Tensor], config: TrackerConfig) -> Conditio
     """What this model's first slots are made from, out of a batch of `model_inputs`."""
     if config.first_slots == "masks":
         return {"masks": batch["masks"]}
-    return {"boxes": batch["boxes"]} if config.hinted else {}
+    return {"boxes": batch["boxes"]} if config.conditioned else {}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_models.data.video import Frame, squeezed
+from statm_models.data.video import Frame, resize_frames
 from statm_models.tracking.tracker import Tracker, TrackerConfig, Tracks
 
 _CHUNK_FRAMES = 8
@@ -30,7 +30,7 @@ def track_frames(
         _, height, width = first.pixels.shape
         more_frames = min(_CHUNK_FRAMES - 1, _CHUNK_PIXELS // (height * width))
         chunk = [first, *islice(frames, more_frames)]
-        resized = torch.cat([squeezed(frame.pixels[None], size, size) for frame in chunk])
+        resized = torch.cat([resize_frames(frame.pixels[None], size, size) for frame in chunk])
         clip = resized.to(device)[None] / 255
         start = conditioning if state is None else {}
         tracks = model.track(

@@ -33,7 +33,7 @@ class TrackerConfig(Protocol):
         """Where the first frame's slots come from, such as "boxes" or "learned"."""
 
     @property
-    def hinted(self) -> bool:
+    def conditioned(self) -> bool:
         """Whether the model is conditioned on the first frame's boxes or masks."""
 
     @property
@@ -131,7 +131,7 @@ class Tracker(nn.Module, Generic[ConfigT]):
     corrector: SlotAttention
     predictor: SlotPredictor
     # Whether masks are the corrector's attention, which `track` then always returns.
-    masks_attend = False
+    masks_are_attention = False
 
     def __init__(self, config: ConfigT) -> None:
         super().__init__()
@@ -192,7 +192,7 @@ class Tracker(nn.Module, Generic[ConfigT]):
         """
         self._check_video(video)
         prediction, memory, absent = self._initial_state(video, boxes, masks, state)
-        return_attention = return_attention or self.masks_attend
+        return_attention = return_attention or self.masks_are_attention
         corrected = []
         predicted = []
         attention = []

@@ -12,7 +12,7 @@ import torch
 from statm_models.data.clevrer import report_skipped
 from statm_models.training.task import LoadModel
 from statm_models.util.prefetch import read_ahead
-from statm_models.util.progress import tracked
+from statm_models.util.progress import with_progress
 
 ExampleT = TypeVar("ExampleT")
 BatchT = TypeVar("BatchT")
@@ -102,7 +102,7 @@ def map_batches(
     """
     results = []
     with closing(read_ahead(batches.__getitem__, len(batches), workers, device)) as reads:
-        for read in reads if description is None else tracked(reads, description, len(batches)):
+        for read in reads if description is None else with_progress(reads, description, len(batches)):
             for error in read.errors.values():
                 report_skipped(ValueError(error))
             if read.errors and on_unreadable is not None:

@@ -24,7 +24,7 @@ def progress_bar(
         yield lambda **changes: bar.update(task, **changes)
 
 
-def tracked(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+def with_progress(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
     """Iterate over `items`, with a progress bar."""
     with progress_bar(description, total) as update:
         for item in items:

@@ -39,7 +39,7 @@ class Problem(NamedTuple):
     slots: int
     dim: int
     heads: int
-    width: int  # of a head
+    head_dim: int
     hidden: int  # units of the MLP
     pre_norm: bool  # the norms come before attention and the MLP, not after the residuals
     single_residual: bool  # time and space share one residual connection
@@ -50,11 +50,6 @@ class Problem(NamedTuple):
     weight_dtype: torch.dtype
     dtype: torch.dtype  # of the matmuls and the ring
     out_dtype: torch.dtype
-
-    @property
-    def head_dim(self) -> int:
-        """E."""
-        return self.width
 
     @property
     def qkv_dim(self) -> int:

@@ -22,7 +22,7 @@ from statm_kernels.ops.block.triton_training import (
     step_forward_kernel,
 )
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.ops.time_space.op import kept_by_triton
+from statm_kernels.ops.time_space.op import saved_by_triton
 from statm_kernels.ops.time_space.triton_settings import WARP_LOAD_BYTES, Settings, even_depth, settings_for
 from statm_kernels.runtime import compat
 from statm_kernels.runtime.buffers import Buffer
@@ -158,7 +158,7 @@ class Step:
         self._packed_strides = _Strides(sample=PROJECTIONS * frame, frame=0, slot=PROJECTIONS * row, head=head)
         self._ring_strides = _Strides(sample=length * frame, frame=frame, slot=row, head=head)
         self._out_strides = _Strides(sample=frame, frame=0, slot=row, head=head)
-        self._new_saved = kept_by_triton(*problem.frame).allocator(problem.device)
+        self._new_saved = saved_by_triton(*problem.frame).allocator(problem.device)
         self.forward_launch = self._forward_launch(old_length)
         self.backward_launch = cache(self._backward_launch)
 

@@ -24,7 +24,7 @@ class RolloutOp(CpuShortcut[Inputs, Options]):
     options_type = Options
     reference = staticmethod(rollout_reference)
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         if any_needs_grad(inputs):
             return "the rollout's kernels have no backward pass"
         _, _, slots, _ = inputs.ends.clip.shape

@@ -42,7 +42,7 @@ class GroupNormOp(CpuShortcut[Inputs, Options]):
     def reference(self, inputs: Inputs, options: Options) -> list[Tensor]:
         return [group_norm_reference(*inputs, *options)]
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         x, weight, _, residual = inputs
         if x.ndim != 4 or x.shape[1] != len(weight):
             return "x is no batch of images with the norm's channels"

@@ -35,7 +35,7 @@ class LinearOp(CpuShortcut[Inputs, Options]):
     def reference(self, inputs: Inputs, options: Options) -> list[Tensor]:
         return [linear_reference(*inputs, options.relu)]
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         x, weight, bias = inputs
         if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
             return "the weight is no matrix, or does not fit x"

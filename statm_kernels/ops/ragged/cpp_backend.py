@@ -7,7 +7,7 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.ragged.arguments import Inputs, Options
-from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.dropout import dropout_threshold_and_scale
 from statm_kernels.runtime.layout_cache import Tensors
 
 
@@ -16,7 +16,7 @@ class Kernels:
 
     def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
         scale = options.scale_for(inputs.q.shape[-1])
-        self._options = (scale, *threshold_and_gain(options.dropout_p))
+        self._options = (scale, *dropout_threshold_and_scale(options.dropout_p))
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
         _cpu.ragged_forward((*inputs, *outputs), *self._options, torch.get_num_threads())

@@ -10,7 +10,7 @@ from triton import JITFunction, cdiv
 
 from statm_kernels.ops.ragged.arguments import Inputs, Options
 from statm_kernels.ops.ragged.triton_kernels import forward_kernel, key_grad_kernel, query_grad_kernel
-from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.dropout import dropout_threshold_and_scale
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_common import leading_strides
 from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
@@ -63,7 +63,7 @@ class Kernels:
         dtype = inputs.q.dtype
         input_pointers = [dtype, dtype, dtype, inputs.q_offsets.dtype, inputs.k_offsets.dtype, torch.int64]
         strides = [leading_strides(x, 2) for x in (inputs.q, inputs.k, inputs.v)]
-        scalars = [queries, keys, groups, options.scale_for(head_dim), *threshold_and_gain(options.dropout_p)]
+        scalars = [queries, keys, groups, options.scale_for(head_dim), *dropout_threshold_and_scale(options.dropout_p)]
 
         def launch(kernel: JITFunction, rows: int, more_pointers: list[torch.dtype], settings: Settings) -> Launch:
             programs = cdiv(rows, settings.tile) * heads * settings.chunks

@@ -58,7 +58,7 @@ class ReadoutOp(FusedOp[Inputs, Options]):
     def reference(self, inputs: Inputs, options: Options) -> list[Tensor]:
         return [readout_reference(*inputs)]
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         outputs, channels = inputs.weight.shape
         if 0 < channels <= MAX_WIDTH and 0 < outputs <= MAX_OUTPUTS:
             return None

@@ -23,7 +23,7 @@ class SlotOp(FusedOp[Inputs, Options]):
     check = staticmethod(check)
     reference = staticmethod(slot_reference)
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         _, slots, dim = inputs.q.shape
         if slots > MAX_SLOTS:
             return f"slot_attention's kernels take at most {MAX_SLOTS} slots"

@@ -14,10 +14,10 @@ class Inputs(NamedTuple):
     features: Tensor
     slot_mask: Tensor | None
     # The layer norms' weights and biases.
-    slot_gain: Tensor
-    slot_shift: Tensor
-    feature_gain: Tensor
-    feature_shift: Tensor
+    slot_norm_weight: Tensor
+    slot_norm_bias: Tensor
+    feature_norm_weight: Tensor
+    feature_norm_bias: Tensor
     # The projections' weights: [E, D], [E, C] and [E, C].
     query: Tensor
     key: Tensor
@@ -36,8 +36,8 @@ class Inputs(NamedTuple):
             q=queries,
             k=self.features,
             v=None,
-            norm_weight=self.feature_gain,
-            norm_bias=self.feature_shift,
+            norm_weight=self.feature_norm_weight,
+            norm_bias=self.feature_norm_bias,
             slot_mask=self.slot_mask,
         )
 

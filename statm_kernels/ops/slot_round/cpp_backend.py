@@ -93,13 +93,20 @@ class Kernels:
         normed, mean, inverse_std = self._norm(state, inputs)
         grad_normed = _linear_backward(grad_queries, normed, inputs.query, grads.query)
         grad_through_norm, *grad_affine = torch.ops.aten.native_layer_norm_backward.default(
-            grad_normed, state, [self._dim], mean, inverse_std, inputs.slot_gain, inputs.slot_shift, [True] * 3
+            grad_normed,
+            state,
+            [self._dim],
+            mean,
+            inverse_std,
+            inputs.slot_norm_weight,
+            inputs.slot_norm_bias,
+            [True] * 3,
         )
         grad_state += grad_through_norm
-        compat.foreach_copy_([grads.slot_gain, grads.slot_shift], grad_affine)
+        compat.foreach_copy_([grads.slot_norm_weight, grads.slot_norm_bias], grad_affine)
 
     def _norm(self, state: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.native_layer_norm(state, [self._dim], inputs.slot_gain, inputs.slot_shift, self._eps)
+        return torch.native_layer_norm(state, [self._dim], inputs.slot_norm_weight, inputs.slot_norm_bias, self._eps)
 
 
 def _linear_backward(grad_output: Tensor, x: Tensor, weight: Tensor, grad_weight: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ class RoundOp(FusedOp[Inputs, Options]):
     def check(self, inputs: Inputs, options: Options) -> None:
         ATTENTION.check(inputs.attention(), options.attention)
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
-        return ATTENTION.obstacle(inputs.attention(), options.attention)
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
+        return ATTENTION.unsupported_reason(inputs.attention(), options.attention)
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
         _, *masks = ATTENTION.outputs(inputs.attention(), options.attention)

@@ -15,7 +15,9 @@ def round_reference(inputs: Inputs, options: Options) -> list[Tensor]:
     applied to each slot's mean.
     """
     dim = inputs.slots.shape[-1]
-    normed = functional.layer_norm(inputs.slots, [dim], inputs.slot_gain, inputs.slot_shift, options.slot_eps)
+    normed = functional.layer_norm(
+        inputs.slots, [dim], inputs.slot_norm_weight, inputs.slot_norm_bias, options.slot_eps
+    )
     folded_queries = normed @ inputs.query.T @ inputs.key
     means, *masks = slot_reference(inputs.attention(folded_queries), options.attention)
     updates = means.flatten(0, 1) @ inputs.value.T

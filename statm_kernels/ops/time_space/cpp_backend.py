@@ -7,7 +7,7 @@ from torch import Tensor
 
 from statm_kernels import _cpu
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.dropout import dropout_threshold_and_scale
 from statm_kernels.runtime.layout_cache import Tensors
 
 
@@ -20,7 +20,7 @@ class Kernels:
     def __init__(self, inputs: Inputs, options: Options, training: bool, *layouts: Tensor) -> None:
         all_slots = options.temporal == "as"
         scale = options.scale_for(inputs.query.shape[-1])
-        dropout = threshold_and_gain(options.dropout_p)
+        dropout = dropout_threshold_and_scale(options.dropout_p)
         self._options = (all_slots, scale, *dropout, bool(options.separate), options.window)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:

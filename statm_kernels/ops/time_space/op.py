@@ -12,7 +12,7 @@ from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
 
 MAX_SLOTS = 64
-MAX_WIDTH = 256  # of a head
+MAX_HEAD_DIM = 256
 
 
 class TimeSpaceOp(FusedOp[Inputs, Options]):
@@ -24,12 +24,12 @@ class TimeSpaceOp(FusedOp[Inputs, Options]):
     check = staticmethod(check)
     reference = staticmethod(time_space_reference)
 
-    def obstacle(self, inputs: Inputs, options: Options) -> str | None:
+    def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         _, slots, _, head_dim = inputs.query.shape
         if slots > MAX_SLOTS:
             return f"time_space_attention's kernels take at most {MAX_SLOTS} slots"
-        if head_dim > MAX_WIDTH:
-            return f"time_space_attention's kernels take head widths up to {MAX_WIDTH}"
+        if head_dim > MAX_HEAD_DIM:
+            return f"time_space_attention's kernels take a head_dim of up to {MAX_HEAD_DIM}"
         return None
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
@@ -39,10 +39,10 @@ class TimeSpaceOp(FusedOp[Inputs, Options]):
         # With the temporal output and its log-sum-exp at hand, the GPU's backward pass reads the ring only once.
         if backend_name != "triton" or inputs.q_time is None:
             return []
-        return [kept_by_triton(*inputs.q_time.shape)]
+        return [saved_by_triton(*inputs.q_time.shape)]
 
 
-def kept_by_triton(batch: int, slots: int, heads: int, head_dim: int) -> Buffer:
+def saved_by_triton(batch: int, slots: int, heads: int, head_dim: int) -> Buffer:
     """The flat buffer in which Triton's forward kernel saves the temporal output and its log-sum-exp."""
     return Buffer((batch * slots * heads * (head_dim + 1),), torch.float32)
 

@@ -12,7 +12,7 @@ from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.triton_backward import age_grad_kernel, backward_kernel
 from statm_kernels.ops.time_space.triton_forward import forward_kernel
 from statm_kernels.ops.time_space.triton_settings import settings_for
-from statm_kernels.runtime.dropout import threshold_and_gain
+from statm_kernels.runtime.dropout import dropout_threshold_and_scale
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_launch import Launch
 
@@ -63,7 +63,7 @@ class Kernels:
         strides.append(_strides(contiguous if out_like is None else out_like, "BNH"))
         mask_stride = 0 if inputs.slot_mask is None else inputs.slot_mask.stride(0)
         scale = options.scale_for(head_dim)
-        scalars = [mask_stride, batch, length, scale, *threshold_and_gain(options.dropout_p), options.window]
+        scalars = [mask_stride, batch, length, scale, *dropout_threshold_and_scale(options.dropout_p), options.window]
         self._separate = options.separate
 
         settings = settings_for(inputs, options, training, backward=False)

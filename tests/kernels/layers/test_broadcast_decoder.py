@@ -59,6 +59,7 @@ def test_every_saving_is_exact(backend, device, options):
         torch.testing.assert_close(decoder.masks(slots, absent), masks)
 
 
+@pytest.mark.private_api
 def test_absent_slots_are_not_decoded(monkeypatch):
     decoder, sizes = BroadcastDecoder(6, 8, hidden=4), []
     decode = decoder.decode
@@ -106,6 +107,7 @@ def test_the_loss_works_within_torchs_other_tools(how):
     assert_agree(gradients(run(slots), decoder, slots), expected, 0.05 if how == "autocast" else 1e-4)
 
 
+@pytest.mark.private_api
 def test_memory_does_not_grow_with_the_frames():
     decoder, cpu = BroadcastDecoder(6, 8, hidden=64), torch.device("cpu")
 

@@ -8,9 +8,6 @@ from torch.nn.utils import prune
 from statm_kernels import STATM, BroadcastDecoder, SlotAttention, STATMDynamics
 from statm_kernels.layers.initializers import lecun_linear_
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
-from statm_kernels.runtime.compat import PRIVATE_API
-
-needs_fast_paths = pytest.mark.skipif(not PRIVATE_API, reason="without torch's private API every sublayer is called")
 
 # How to build each layer, and how to run it on a clip, [2, 3, 4, 8].
 LAYERS = {
@@ -37,7 +34,7 @@ def test_an_unknown_init_is_refused():
         Linear(5, 3, init="xavier")
 
 
-@needs_fast_paths
+@pytest.mark.private_api
 @pytest.mark.parametrize("kind", [Linear, nn.Linear])
 def test_which_layers_count_as_unmodified(kind):
     for has_bias in (True, False):
@@ -49,7 +46,7 @@ def test_which_layers_count_as_unmodified(kind):
     assert not is_unmodified_linear(type("Subclass", (kind,), {})(2, 2))
 
 
-@needs_fast_paths
+@pytest.mark.private_api
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
 def test_torchs_layers_in_place_of_ours_keep_the_fast_path(name):

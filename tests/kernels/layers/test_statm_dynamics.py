@@ -49,6 +49,7 @@ def test_rollouts_and_steps_follow_the_formula(backend, device, frames, ages):
 
 @pytest.mark.parametrize(("batch", "slots"), [(1, 7), (1, 24), (9, 5)])
 @torch.no_grad()
+@pytest.mark.private_api
 def test_the_fused_rollout_at_wider_sizes(batch, slots):
     model, clip = scrambled(slot_dim=70, dim=66, mlp_dim=131), torch.randn(batch, 4, slots, 70)
     assert model._runs_fused(clip)

@@ -21,6 +21,7 @@ SMALL = {"dim": 16, "heads": 2, "qkv_dim": 16, "mlp_dim": 32}
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.private_api
 def test_a_cpu_takes_a_large_batch_of_clips_in_parts(masked, monkeypatch):
     monkeypatch.setattr("statm_kernels.layers.statm_fusion._CPU_ROWS_AT_ONCE", 40)
     block, clip = scrambled_block("cpu", capacity=3, **SMALL), torch.randn(7, 4, 5, 16)
@@ -31,6 +32,7 @@ def test_a_cpu_takes_a_large_batch_of_clips_in_parts(masked, monkeypatch):
 
 @pytest.mark.parametrize("norm", ["post", "pre"])
 @pytest.mark.parametrize("residual", ["per_branch", "single"])
+@pytest.mark.private_api
 def test_inference_in_each_variant(backend, device, norm, residual):
     block = scrambled_block(device, **ODD_SIZES, capacity=3, norm=norm, residual=residual)
     clip = torch.randn(4, 2, 5, 20, device=device).transpose(0, 1)
@@ -161,6 +163,7 @@ def test_changed_layers_are_honoured(change):
     assert_training_matches(block, clip, 1e-5)
 
 
+@pytest.mark.private_api
 def test_second_derivatives_are_refused_by_name():
     block, slots = STATM(**SMALL), torch.randn(2, 3, 16, requires_grad=True)
     with pytest.raises(NotImplementedError, match=r"second derivatives .* use_backend"):

@@ -4,7 +4,6 @@ from torch.nn import functional
 
 from statm_kernels import use_backend
 from statm_kernels.ops.convolution.op import doubling_conv
-from statm_kernels.runtime.compat import PRIVATE_API
 from tests.support.compare import assert_agree, evaluate
 from tests.support.image_cases import Convolution
 
@@ -17,7 +16,7 @@ def test_doubling_slides_the_kernel_over_an_input_with_zeros_between_its_pixels(
     torch.testing.assert_close(doubling_conv(x, weight, late=late), functional.conv2d(spread, weight, padding=2))
 
 
-@pytest.mark.skipif(not PRIVATE_API, reason="the public path leaves convolutions to torch")
+@pytest.mark.private_api
 @pytest.mark.parametrize("form", ["5x5", "late"])
 def test_the_thread_count_changes_no_bit(form):
     case, previous, results = Convolution(form, 40, 70), torch.get_num_threads(), []

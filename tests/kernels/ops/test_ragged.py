@@ -115,6 +115,7 @@ def test_bad_arguments_are_named(change, error, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.private_api
 def test_no_host_read_and_no_new_binary_for_other_videos():
     from statm_kernels.runtime.triton_launch import binaries
 

@@ -8,7 +8,7 @@ import torch
 
 from statm_kernels import FallbackWarning, ragged_attention, slot_attention, time_space_attention, use_backend
 from statm_kernels.ops.readout import rectified_readout
-from statm_kernels.runtime import backend, compat
+from statm_kernels.runtime import backend
 
 triton = pytest.importorskip("triton")
 triton_launch = pytest.importorskip("statm_kernels.runtime.triton_launch")
@@ -52,7 +52,7 @@ def test_numpy_options():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not compat.PRIVATE_API, reason="Triton's own launcher loads the binary")
+@pytest.mark.private_api
 def test_a_failed_load_is_tried_again(monkeypatch):
     def out_of_memory(*_):
         raise RuntimeError("out of memory")

@@ -13,7 +13,7 @@ from tests.support.small_models import save_small_savi
 
 pytest.importorskip("av")
 Image = pytest.importorskip("PIL.Image")
-from statm_models.data.video import iter_frames, squeezed  # noqa: E402
+from statm_models.data.video import iter_frames, resize_frames  # noqa: E402
 from statm_models.tracking.tracker import Tracker  # noqa: E402
 
 VIDEOS = DATA / "videos"
@@ -31,7 +31,7 @@ def test_outputs_equal_one_pass_of_the_model(model, tmp_path):
     options = ["--boxes", tmp_path / "boxes.json", "--attention", "--device", "cpu"]
     result = statm_json("segment", model, video, "--out", out, *options)
     assert (result["frames"], result["slots"], result["capacity"]) == (12, 3, None)
-    loaded, clip = statm_models.load(model), squeezed(statm_models.read_video(video), 16, 16)[None] / 255
+    loaded, clip = statm_models.load(model), resize_frames(statm_models.read_video(video), 16, 16)[None] / 255
     with torch.no_grad():
         tracks = loaded.track(clip, torch.tensor([BOXES]), return_attention=True)
         labels = torch.nn.functional.interpolate(loaded.masks(tracks)[0], (64, 96), mode="bilinear").argmax(1)

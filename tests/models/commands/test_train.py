@@ -185,9 +185,9 @@ def test_own_videos_train_on_rgb_with_no_boxes(preset, tmp_path):
 def test_windows_cover_every_frame_of_own_videos_and_padding_is_not_counted(tmp_path):
     pytest.importorskip("av")
     from statm_models.data.own_videos import OwnVideos
-    from statm_models.data.video import squeezed
+    from statm_models.data.video import resize_frames
 
-    whole = squeezed(statm_models.read_video(DATA / "videos/frames_exif"), 16, 16) / 255
+    whole = resize_frames(statm_models.read_video(DATA / "videos/frames_exif"), 16, 16) / 255
     windows = OwnVideos(DATA / "videos/frames_exif", 16, 5, tmp_path)
     read = torch.stack([windows.read(index, 5, ()).video for index in range(len(windows))])
     assert torch.equal(read, torch.stack([whole[:5], whole[5:10], whole[7:]]))

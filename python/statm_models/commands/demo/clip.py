@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from statm_models.commands.demo.result import Result
-from statm_models.data.video import iter_frames, squeezed
+from statm_models.data.video import iter_frames, resize_frames
 from statm_models.families.savi.model import SAVi
 from statm_models.tracking.streaming import enlarged_labels, track_frames
 from statm_models.tracking.tracker import Tracks
@@ -53,4 +53,4 @@ def segment_clip(model: SAVi, path: Path) -> Result:
 def _shrunk(pixels: Tensor) -> Tensor:
     sides = pixels.shape[1:]
     height, width = (max(round(side * _LONG_SIDE / max(sides)), 1) for side in sides)
-    return squeezed(pixels[None], height, width)[0]
+    return resize_frames(pixels[None], height, width)[0]

@@ -12,7 +12,7 @@ class ExtractorConfig:
     """The defaults are SlotFormer's SAVi for CLEVRER. Each field is an override of `create`."""
 
     first_slots: ClassVar[str] = "learned"
-    hinted: ClassVar[bool] = False
+    conditioned: ClassVar[bool] = False
 
     size: int = 64
     slots: int = 7

@@ -62,14 +62,14 @@ class SAViConfig:
     targets: tuple[str, ...] = ("flow",)
 
     @property
-    def hinted(self) -> bool:
+    def conditioned(self) -> bool:
         """Whether the slots are conditioned on the first frame's objects."""
         return self.first_slots in _CONDITIONED
 
     def unused(self) -> dict[str, str]:
         """The fields that have no effect beside the others, each with the reason."""
         unused = {}
-        if self.hinted:
+        if self.conditioned:
             unused["slots"] = f"with first_slots={self.first_slots!r} there is one slot for each object shown"
         else:
             unused["box_mlp_dim"] = f"first_slots={self.first_slots!r} takes no boxes or masks"

@@ -15,7 +15,7 @@ class STEVEConfig:
     """The defaults are STEVE's for MOVi-D and E. Each field is an override of `create`."""
 
     first_slots: ClassVar[str] = "gaussian"
-    hinted: ClassVar[bool] = False
+    conditioned: ClassVar[bool] = False
 
     size: int = 128
     slots: int = 15

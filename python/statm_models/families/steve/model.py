@@ -24,7 +24,7 @@ _CHUNK_LOGITS_GPU = 1 << 25
 class STEVE(Tracker[STEVEConfig]):
     """STEVE (Singh et al., 2022). Its masks are the corrector's attention, so neither decoder is needed for them."""
 
-    masks_attend = True
+    masks_are_attention = True
     initial_slots: GaussianSlots
     predictor: Predictor
 
@@ -130,10 +130,14 @@ def _summed(
     """The sum of `per_frame(module, chunk number, chunk)`. Unless `chunked`, all rows are one chunk."""
     if not chunked:
         return per_frame(module, 0, rows).sum()
-    parameters = dict(module.named_parameters())
+    # Each layer once, by its first name: `functional_call` does not restore a layer that it meets under two.
+    parameters = {
+        name: x for prefix, layer in module.named_modules() for name, x in layer.named_parameters(prefix, recurse=False)
+    }
 
     def terms(number: int, chunk: Tensor, shared: Sequence[Tensor]) -> Tensor:
-        with_shared = partial(torch.func.functional_call, module, dict(zip(parameters, shared, strict=True)))
+        weights = dict(zip(parameters, shared, strict=True))
+        with_shared = partial(torch.func.functional_call, module, weights, tie_weights=False)
         return per_frame(lambda *arguments: with_shared(arguments), number, chunk).sum()[None]
 
     return chunked_sum(terms, rows, sizes, tuple(parameters.values()), repeatable=False)[0]

@@ -14,7 +14,7 @@ from statm_models.families.stket.detections import Detections
 from statm_models.families.stket.rows import expect_video_fits
 from statm_models.families.stket.scene import Scene, read_scene
 from statm_models.util.files import errors_named
-from statm_models.util.progress import tracked
+from statm_models.util.progress import with_progress
 
 Result = TypeVar("Result")
 _FILES_NAMED = 10
@@ -54,7 +54,7 @@ def check_each(files: Sequence[Path], check: Callable[[Path], Result]) -> list[R
     """What `check` returns for each file. Those for which it raises are named together."""
     results = []
     errors = []
-    for file in tracked(files, "Checking the detections", len(files)):
+    for file in with_progress(files, "Checking the detections", len(files)):
         try:
             results.append(check(file))
         except ValueError as error:

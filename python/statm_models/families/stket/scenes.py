@@ -20,7 +20,7 @@ from statm_models.families.stket.detector_file import load_detector
 from statm_models.families.stket.protocols import Given, in_sequence, observe
 from statm_models.families.stket.scene import FORMAT_VERSION, Scene, read_scene, write_scene
 from statm_models.util.files import content_digest, existing
-from statm_models.util.progress import log, tracked
+from statm_models.util.progress import log, with_progress
 
 if TYPE_CHECKING:
     from statm_models.families.stket.detector import Detector
@@ -116,7 +116,7 @@ class ActionGenome(Split):
         self._videos = read_split(root, split, drop_small=config.protocol != "predcls")
         if not self._videos:
             raise ValueError(f"{root}: has no usable video in its {split} split")
-        for video in tracked(self._videos, "Checking the frames", len(self._videos)):
+        for video in with_progress(self._videos, "Checking the frames", len(self._videos)):
             expect_frames(video)
         with self._weights.open("rb") as file:
             self._digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -146,13 +146,13 @@ class ActionGenome(Split):
                 raise OSError(f"{claim}, which has {free / 1e9:.3g} GB free; choose another cache")
             log.info(claim)
             random.SystemRandom().shuffle(missing)  # so that ranks, each in an order of its own, share the work
-            for index in tracked(missing, "Detecting", len(missing)):
+            for index in with_progress(missing, "Detecting", len(missing)):
                 self._cached(index, training)
         return [self._path(index, training) for index in indices]
 
     @cached_property
     def _frame_digests(self) -> list[str]:
-        videos = tracked(self._videos, "Hashing the frames", len(self._videos))
+        videos = with_progress(self._videos, "Hashing the frames", len(self._videos))
         return [content_digest(video.frames) for video in videos]
 
     @cached_property
