@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.runtime import backend, compat
+from statm_kernels.runtime import backend, compat, tuning
 
 Tensors = Sequence[Tensor | None]
 Value = TypeVar("Value")
@@ -29,10 +29,15 @@ class _Entry(NamedTuple):
 class LayoutCache(Generic[Value]):
     """A value for each kind of call.
 
-    Calls are alike if their shapes, strides, dtypes, devices, options, backend, autocast and grad mode are.
+    Calls are alike if their shapes, strides, dtypes, devices, options, backend, autocast, TF32 and grad mode are.
     """
 
     def __init__(self) -> None:
+        self.clear()
+        tuning.on_change(self.clear)
+
+    def clear(self) -> None:
+        """Forget every call."""
         self._entries: dict[Hashable, _Entry] = {}
         self._recent: dict[Hashable, tuple[_Entry, ...]] = {}
 
@@ -47,7 +52,8 @@ class LayoutCache(Generic[Value]):
         if not (compat.PRIVATE_API or below_dispatcher):
             return None
         autocast = compat.any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda"))
-        mode = (options, backend.requested, torch.is_grad_enabled(), compat.in_forward_ad(), autocast)
+        tf32 = compat.matmul_uses_tf32()
+        mode = (options, backend.requested, torch.is_grad_enabled(), compat.in_forward_ad(), autocast, tf32)
         guarded = [absent if x is None else x for x, absent in zip(tensors, cycle(_ABSENT))]
         recent = self._recent.get(mode, ())
         # A guard compares the layouts in C++, and also the types and the dispatch modes.
@@ -62,8 +68,7 @@ class LayoutCache(Generic[Value]):
         if entry is None:
             entry = _Entry(compat.layout_guard(guarded), make(tensors, options))
             if len(self._entries) >= _MAX_ENTRIES:
-                self._entries = {}
-                self._recent = {}
+                self.clear()
             self._entries[key] = entry
         if not recent or recent[0] is not entry:
             self._recent[mode] = (entry, *recent[: _RECENT - 1])
