@@ -13,7 +13,7 @@ from bench.suites import SUITES
 from statm_kernels.diagnostics import environment
 
 ROOT = Path(__file__).parent.parent
-TOTAL_SECONDS = 580
+TOTAL_SECONDS = 530
 TEST_SECONDS = 200
 TABLE3_SECONDS = 60
 

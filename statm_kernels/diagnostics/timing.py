@@ -66,7 +66,7 @@ def _plan_turn(call: Call, device: torch.device, as_graph: bool, seconds: float)
     calls_per_run = 1
     if as_graph:
         calls_per_run = min(10, _repeats(call, device, seconds))
-        call = _captured(call, calls_per_run)
+        call = captured(call, calls_per_run)
     return _Turn(call, _repeats(call, device, seconds), calls_per_run)
 
 
@@ -78,7 +78,7 @@ def _repeats(call: Call, device: torch.device, seconds: float) -> int:
     return math.ceil(seconds / each)
 
 
-def _captured(call: Call, times: int) -> Call:
+def captured(call: Call, times: int) -> Call:
     """A replay of a CUDA graph that holds `times` calls."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()

@@ -105,11 +105,16 @@ def tuned_table_path() -> Path:
     return cache / "statm_kernels" / f"{gpu}.toml"
 
 
-def write_table(path: Path, answers: Mapping[Question, Settings]) -> None:
-    """Write a table with a row for each question. The file is replaced whole or not at all."""
+def update_table(path: Path, question: Question, settings: Settings) -> None:
+    """Give `question` a row in the table at `path`, which may be new. The file is replaced whole or not at all."""
+    when = dict(question.case)
+    table = dict(_read_user_table(path)) if path.exists() else {}
+    others = [row for row in table.get(question.name, ()) if row.when != when]
+    table[question.name] = [_Row(when, settings, changes=[]), *others]
     rows = [
-        f"[[{question.name}]]\nwhen = {_inline(dict(question.case))}\nuse = {_inline(settings)}\n"
-        for question, settings in answers.items()
+        f"[[{name}]]\nwhen = {_inline(row.when)}\nuse = {_inline(row.use)}\n"
+        for name in sorted(table)
+        for row in table[name]
     ]
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text("\n".join(rows), encoding="utf-8")
@@ -149,6 +154,10 @@ def _read_default() -> _Table:
 def _read_tuned(path: Path) -> _Table:
     if not path.exists() and "STATM_LAUNCH_TABLE" not in os.environ:
         return {}
+    return _read_user_table(path)
+
+
+def _read_user_table(path: Path) -> _Table:
     try:
         return _read(path)
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -11,16 +11,18 @@ from statm_kernels.runtime.checks import expect_choice, expect_probability, expe
 class Inputs(NamedTuple):
     """The tensors of `time_space_attention`, and the seed of its dropout. `counts` is its `count`."""
 
-    q_time: Tensor | None = None
-    keys: Tensor | None = None
+    # Time: each slot asks the memory.
+    q_time: Tensor | None = None  # [B, N, H, E]
+    keys: Tensor | None = None  # [B, L, N, H, E], the ring
     values: Tensor | None = None
-    q: Tensor | None = None
+    # Space: each slot asks the slots of its frame.
+    q: Tensor | None = None  # [B, N, H, E]
     k: Tensor | None = None
     v: Tensor | None = None
-    age_keys: Tensor | None = None
+    age_keys: Tensor | None = None  # [L, H, E]
     age_values: Tensor | None = None
-    counts: Tensor | None = None
-    slot_mask: Tensor | None = None
+    counts: Tensor | None = None  # [B]
+    slot_mask: Tensor | None = None  # bool [B, N]
     seed: Tensor | None = None
 
     @property
@@ -35,7 +37,7 @@ class Inputs(NamedTuple):
 class Options(NamedTuple):
     """The other arguments of `time_space_attention`, and a window for whole clips."""
 
-    temporal: str = "cs"
+    temporal: str = "cs"  # "cs" is corresponding slots, a slot's own past; "as" is all slots
     scale: float | None = None
     dropout_p: float = 0.0
     separate: bool = False

@@ -8,6 +8,7 @@ import triton.language as tl
 from triton import cdiv
 
 from statm_kernels.ops.time_space.arguments import Inputs, Options
+from statm_kernels.runtime import tuning
 from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, padded
 
 WARP_LOAD_BYTES = 32 * 16  # a 16-byte vector for each thread
@@ -15,7 +16,7 @@ _SHORT_RING = 6  # frames that the last pass over a ring aims to cover
 
 
 class Tiling(NamedTuple):
-    """The free choices of a launch. `bench/tilings.py` times the alternatives on any GPU."""
+    """The free choices of a launch. They come from the launch table."""
 
     rows: int  # slots per program
     depth: int  # frames that a thread has in flight
@@ -73,45 +74,22 @@ class Settings:
 
 def choose_tiling(slots: int, head_dim: int, dtype: torch.dtype, streams: bool, backward: bool) -> Tiling:
     """Pick a kernel's tiles. `streams` says that the call has attention over each slot's own past."""
-    rows_per_warp = WARP_LOAD_BYTES / (padded(head_dim) * dtype.itemsize)
+    padded_head_dim = padded(head_dim)
+    row_bytes = padded_head_dim * dtype.itemsize
+    settings = dict(
+        tuning.lookup(
+            "time_space_backward" if backward else "time_space_forward",
+            dtype=dtype,
+            slots=padded(slots),
+            head_dim=padded_head_dim,
+            row_bytes=row_bytes,
+            streams=streams,
+        )
+    )
     if backward:
-        return _backward_tiling(slots, head_dim, dtype, streams, rows_per_warp)
-    return _forward_tiling(slots, head_dim, streams, rows_per_warp)
-
-
-def _forward_tiling(slots: int, head_dim: int, streams: bool, rows_per_warp: float) -> Tiling:
-    if streams and slots <= 32:
-        # Programs of one warp, which need no barrier.
-        splits = 4 if slots > 16 else 8
-        rows = max(1, int(rows_per_warp) // splits)
-        depth = 6 if 2 < rows_per_warp / rows <= 4 else 4
-        return Tiling(rows=rows, depth=depth, warps=1, stream_space=True)
-
-    chunk = 32 if head_dim > 64 else 64
-    warps = 8 if head_dim > 128 else 4
-    if streams:
-        return Tiling(rows=8, depth=4, warps=warps, chunk=chunk)
-    return Tiling(rows=16, depth=1, warps=2 if rows_per_warp > 2 else warps, chunk=chunk)
-
-
-def _backward_tiling(slots: int, head_dim: int, dtype: torch.dtype, streams: bool, rows_per_warp: float) -> Tiling:
-    is_float32 = dtype == torch.float32
-    large = head_dim > 64 or slots > 32 or (slots > 16 and not streams)
-    chunk = 32 if slots > 32 else 64
-    if is_float32 and large:
-        # A float32 matmul needs each operand twice over, so large ones take fewer columns at a time to avoid spills.
-        chunk = 16 if slots > 16 else 32
-
-    if slots > 32:
-        warps = 4 if is_float32 else 8
-    elif head_dim > (32 if is_float32 else 64):
-        warps = 4
-    else:
-        warps = 2
-
-    splits = 4 if rows_per_warp > 2 else 2
-    rows = max(1, int(warps * rows_per_warp) // splits)
-    return Tiling(rows=rows, depth=4, warps=warps, chunk=chunk)
+        rows_per_load = settings["warps"] * WARP_LOAD_BYTES // row_bytes
+        settings["rows"] = max(1, rows_per_load // settings.pop("splits"))
+    return Tiling(**settings)
 
 
 def even_depth(steps: int, most: int) -> int:
