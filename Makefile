@@ -1,5 +1,7 @@
 PYTHON ?= python3
 OUT ?= results
+# A command to run the GPU tests under, such as `srun --gpus 1` or `compute-sanitizer`.
+GPU_LAUNCHER ?=
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 NEWEST := .venv-newest/bin
@@ -8,7 +10,7 @@ SOURCES := pyproject.toml requirements.txt setup.py CMakeLists.txt $(CPP_SOURCES
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized
 
-.PHONY: demo test lint test-oldest test-newest test-public test-install test-sanitized bench gpu-check
+.PHONY: demo test lint test-oldest test-newest test-public test-gpu test-install test-sanitized bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/statm demo
@@ -37,6 +39,9 @@ test-newest: .venv/installed
 # The kernels as they run on a torch or Triton that is newer than the tested ones: with no private name of either.
 test-public: .venv/installed
 	STATM_PUBLIC_API_ONLY=1 $(BIN)/pytest $(PARALLEL) -m "not triton" tests/kernels
+
+test-gpu: .venv/installed
+	$(GPU_LAUNCHER) $(BIN)/pytest $(PARALLEL) -m gpu
 
 test-install: .venv/installed .venv-oldest/installed
 	$(BIN)/pytest -m install tests/test_install.py
