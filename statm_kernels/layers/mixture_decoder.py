@@ -3,6 +3,7 @@
 Shapes: F frames, N slots in a frame, S slots that are decoded, D slot size, P pixels.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,15 +17,17 @@ from statm_kernels.runtime.unmodified import only_hooks_differ
 
 # Slots x pixels decoded at once. On a CPU a layer's output then stays near the cache; a GPU needs more to be busy.
 _CHUNK_PIXELS = {"cpu": 1 << 17, "other": 1 << 21}
+# cuDNN makes a plan for each new batch size. So on a GPU, chunks with absent slots are padded to one of so many sizes.
+_PADDED_SIZES = 8
 
 
 class _Chunk(NamedTuple):
     """Whole frames that are decoded together."""
 
     frames: slice
+    slot_count: int  # N
     size: int  # S, the number of slots that are decoded
-    sources: Tensor  # [F, N]: for each slot, which of those S gives its output
-    has_copies: bool  # whether two slots may have the same source
+    sources: Tensor | None = None  # [F * N]: which of those S gives each slot's output; None if each gives its own
 
 
 class _Mixture(NamedTuple):
@@ -40,7 +43,7 @@ class MixtureDecoder(nn.Module):
 
     Every method takes `slots`, [..., N, D], and `absent`, bool and broadcastable to [..., N]. That marks slots which
     are copies of their frame's slot 0, as those of absent objects are. They tie with it exactly, and it gets their
-    gradients.
+    gradients. `absent` may be on the CPU beside slots on a GPU, which saves a host sync.
 
     Args:
         dim: the slot size D.
@@ -124,7 +127,9 @@ class MixtureDecoder(nn.Module):
             by_channel = channel_errors(image.reshape(target.shape), slice(None))
             return by_channel.sum(), by_channel.detach()
 
-        rows, chunks = self._split(slots, absent, one_chunk=torch.compiler.is_compiling())
+        # A batch that fits one chunk of a GPU would otherwise keep nearly all that the plain form keeps.
+        saves_memory = torch.is_grad_enabled() and not slots.is_cpu
+        rows, chunks = self._split(slots, absent, min_chunks=2 if saves_memory else 1)
 
         def chunk_errors(index: int, chunk_rows: Tensor, shared: Sequence[Tensor]) -> Tensor:
             chunk = chunks[index]
@@ -137,41 +142,58 @@ class MixtureDecoder(nn.Module):
         """Whether this call takes `decode`, and not `call_layers`."""
         return shortcuts_allowed() and self.has_unmodified_layers()
 
-    def _split(self, slots: Tensor, absent: Tensor | None, one_chunk: bool) -> tuple[Tensor, list[_Chunk]]:
-        """The slots to decode, [S, D], and their chunks.
-
-        With `one_chunk`, absent slots are decoded too, so that no shape depends on the data. Otherwise leaving them out
-        costs one read of the device.
-        """
+    def _present(self, slots: Tensor, absent: Tensor | None) -> Tensor | None:
+        """Check the arguments, and mark the slots that are no copies: bool [F, N], on the device of `absent`."""
         if slots.ndim < 2 or slots.shape[-1] != self.dim or slots.shape[-2] == 0:
             raise ValueError(f"slots must have shape [..., N, D={self.dim}] with N >= 1, got {list(slots.shape)}")
+        if absent is None:
+            return None
+        if absent.dtype != torch.bool:
+            raise TypeError(f"absent must be torch.bool, got {absent.dtype}")
+        slot_count = slots.shape[-2]
+        expect_shape("absent", absent.reshape(-1, *absent.shape[-1:]), "FN", (None, slot_count))
+        is_first = torch.arange(slot_count, device=absent.device) == 0
+        return (is_first | ~absent).expand(slots.shape[:-1]).reshape(-1, slot_count)
+
+    def _as_one_chunk(self, slots: Tensor, absent: Tensor | None) -> tuple[Tensor, _Chunk]:
+        """All slots, [S, D], and their chunk. Absent slots are decoded too, so that no shape depends on the data."""
+        present = self._present(slots, absent)
+        rows = slots.reshape(-1, self.dim)
+        sources = None
+        if present is not None:
+            own = torch.arange(len(rows), device=slots.device).view_as(present)
+            sources = torch.where(_send(present, slots.device), own, own[:, :1]).flatten()
+        return rows, _Chunk(slice(None), slots.shape[-2], len(rows), sources)
+
+    def _split(self, slots: Tensor, absent: Tensor | None, min_chunks: int = 1) -> tuple[Tensor, list[_Chunk]]:
+        """The slots to decode, [S, D], and their chunks. The host plans them, so it reads `absent`.
+
+        Args:
+            min_chunks: how many there would be at least, given as many frames and no absent slot.
+        """
+        if torch.compiler.is_compiling() or slots.numel() == 0:
+            rows, chunk = self._as_one_chunk(slots, absent)
+            return rows, [chunk]
+        present = self._present(slots, None if absent is None else absent.cpu())
         rows = slots.reshape(-1, self.dim)
         slot_count = slots.shape[-2]
-        sources = torch.arange(len(rows), device=slots.device).view(-1, slot_count)
-        rows_by_frame = [slot_count] * (len(rows) // slot_count)
-        if absent is not None:
-            if absent.dtype != torch.bool:
-                raise TypeError(f"absent must be torch.bool, got {absent.dtype}")
-            expect_shape("absent", absent.reshape(-1, *absent.shape[-1:]), "FN", (None, slot_count))
-            is_first = sources % slot_count == 0
-            present = is_first | ~absent.expand(slots.shape[:-1]).reshape(-1, slot_count)
-            if not one_chunk:
-                rows_by_frame = present.sum(dim=1).tolist()
-                sources = present.flatten().cumsum(0).view_as(present) - 1
-                rows = rows.index_select(0, present.flatten().nonzero_static(size=sum(rows_by_frame))[:, 0])
-            sources = torch.where(present, sources, sources[:, :1])
-        if one_chunk or not rows_by_frame:
-            return rows, [_Chunk(slice(None), len(rows), sources, has_copies=absent is not None)]
+        frame_count = len(rows) // slot_count
         max_rows = _CHUNK_PIXELS["cpu" if slots.is_cpu else "other"] // self.size**2
-        return rows, _group_frames(rows_by_frame, sources, max_rows)
+        max_rows = min(max_rows, math.ceil(frame_count / min_chunks) * slot_count)
+        if present is None or present.all():
+            return rows, _group_frames([slot_count] * frame_count, slot_count, max_rows)
+        chunks = _group_frames(present.sum(dim=1).tolist(), slot_count, max_rows)
+        if not slots.is_cpu:
+            chunks = [chunk._replace(size=_padded_size(chunk, max_rows)) for chunk in chunks]
+        return _without_absent(rows, present, chunks)
 
     def _decode_chunks(self, slots: Tensor, absent: Tensor | None, outputs: int) -> Iterator[Tensor]:
         """Each chunk's [F, N, outputs, P], in turn."""
         if not self.reads_weights():
-            rows, (chunk,) = self._split(slots, absent, one_chunk=True)
+            rows, chunk = self._as_one_chunk(slots, absent)
             yield _by_frame(self.call_layers(rows)[:, :outputs], chunk)
             return
-        rows, chunks = self._split(slots, absent, one_chunk=torch.compiler.is_compiling())
+        rows, chunks = self._split(slots, absent)
         shared = self.shared()
         for chunk_rows, chunk in zip(rows.split([chunk.size for chunk in chunks]), chunks, strict=True):
             yield _by_frame(self.decode(chunk_rows, shared, outputs), chunk)
@@ -193,30 +215,66 @@ class MixtureDecoder(nn.Module):
         return [x.view(*leading, *x.shape[1:-1], self.size, self.size) for x in joined]
 
 
-def _group_frames(rows_by_frame: list[int], sources: Tensor, max_rows: int) -> list[_Chunk]:
+def _group_frames(rows_by_frame: list[int], slot_count: int, max_rows: int) -> list[_Chunk]:
     """Chunks of consecutive frames, each with at most `max_rows` slots to decode, or else with a single frame."""
-    frame_count, slot_count = sources.shape
+    frame_count = len(rows_by_frame)
     chunks = []
     start = 0
-    earlier_rows = 0
     while start < frame_count:
         end = start + 1
         size = rows_by_frame[start]
         while end < frame_count and size + rows_by_frame[end] <= max_rows:
             size += rows_by_frame[end]
             end += 1
-        has_copies = size < (end - start) * slot_count
-        chunks.append(_Chunk(slice(start, end), size, sources[start:end] - earlier_rows, has_copies))
+        chunks.append(_Chunk(slice(start, end), slot_count, size))
         start = end
-        earlier_rows += size
     return chunks
+
+
+def _padded_size(chunk: _Chunk, max_rows: int) -> int:
+    """The chunk's size, rounded up to one of a few. It is never more than all the slots of its frames."""
+    limit = max(max_rows, chunk.slot_count)
+    step = math.ceil(limit / _PADDED_SIZES)
+    all_slots = (chunk.frames.stop - chunk.frames.start) * chunk.slot_count
+    return min(math.ceil(chunk.size / step) * step, limit, all_slots)
+
+
+def _without_absent(rows: Tensor, present: Tensor, chunks: list[_Chunk]) -> tuple[Tensor, list[_Chunk]]:
+    """The rows that `chunks` decode, and those chunks with their `sources`. `present` is [F, N], on the CPU."""
+    row_numbers = torch.arange(len(rows), device="cpu").view_as(present)
+    decoded = []
+    sources = []
+    for chunk in chunks:
+        is_present = present[chunk.frames]
+        needed = row_numbers[chunk.frames][is_present]
+        padding = needed[:1].expand(chunk.size - len(needed))  # its outputs are not used
+        decoded += [needed, padding]
+        places = is_present.flatten().cumsum(0).view_as(is_present) - 1
+        sources.append(torch.where(is_present, places, places[:, :1]).flatten())
+
+    # All indices travel in one copy.
+    indices = [torch.cat(decoded), *sources]
+    decoded_rows, *sent_sources = _send(torch.cat(indices), rows.device).split([len(x) for x in indices])
+    with_sources = [
+        chunk if present[chunk.frames].all() else chunk._replace(sources=chunk_sources)
+        for chunk, chunk_sources in zip(chunks, sent_sources, strict=True)
+    ]
+    return rows.index_select(0, decoded_rows), with_sources
+
+
+def _send(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. The host does not wait for a copy to a GPU."""
+    if not (x.is_cpu and device.type == "cuda"):
+        return x.to(device)
+    pinned = x if torch.compiler.is_compiling() else x.contiguous().pin_memory()
+    return pinned.to(device, non_blocking=True)
 
 
 def _by_frame(decoded: Tensor, chunk: _Chunk) -> Tensor:
     """From [S, outputs, P] to [F, N, outputs, P], with the absent slots filled in."""
-    if chunk.has_copies:
-        decoded = decoded.index_select(0, chunk.sources.flatten())
-    return decoded.unflatten(0, chunk.sources.shape)
+    if chunk.sources is not None:
+        decoded = decoded.index_select(0, chunk.sources)
+    return decoded.unflatten(0, (len(decoded) // chunk.slot_count, chunk.slot_count))
 
 
 def _mix(decoded: Tensor) -> _Mixture:
