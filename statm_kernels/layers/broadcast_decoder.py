@@ -16,7 +16,7 @@ from statm_kernels.layers.linear import LINEAR_TYPES, Linear, is_unmodified_line
 from statm_kernels.layers.mixture_decoder import MixtureDecoder
 from statm_kernels.layers.position_embedding import PositionEmbedding
 from statm_kernels.layers.relu_sequential import then_relu
-from statm_kernels.ops.convolution.op import CHANNEL_STEP, in_float32_if_faster
+from statm_kernels.ops.convolution.op import CHANNEL_STEP, doubling_conv, in_float32_if_faster, mirror
 from statm_kernels.ops.linear.op import linear
 from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH
@@ -135,6 +135,10 @@ class BroadcastDecoder(MixtureDecoder):
         with in_float32_if_faster(self.readout.weight):
             layers = [_Weights(layer.weight, layer.bias) for layer in (*self.convs, self.readout)]
             positions = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]  # [1, D, side, side]
+            if self._is_mirrored:
+                *convs, readout = layers
+                layers = [*(_Weights(mirror(conv.weight), conv.bias) for conv in convs), readout]
+                positions = mirror(positions)
             if not self._takes_shortcuts:
                 return [positions, *_flatten(layers)]
             hidden = self.readout.in_features
@@ -149,9 +153,9 @@ class BroadcastDecoder(MixtureDecoder):
             slots = slots.to(readout_bias.dtype)
         with in_float32_if_faster(self.readout.weight):
             readout = _Weights(readout_weight[:outputs], readout_bias[:outputs])
-            if self._takes_shortcuts:
-                return self._decode_with_shortcuts(slots, weights, readout)
-            return self._decode_plainly(slots, weights, readout)
+            decode = self._decode_with_shortcuts if self._takes_shortcuts else self._decode_plainly
+            decoded = decode(slots, weights, readout)
+        return decoded.flip(2) if self._is_mirrored else decoded
 
     def extra_repr(self) -> str:
         return f"size={self.size}, strides={self.strides}, style={self.style!r}"
@@ -161,6 +165,14 @@ class BroadcastDecoder(MixtureDecoder):
         """Whether the first convolution is folded into matmuls, and the last one's bias and ReLU into the readout."""
         fits_kernel = self.readout.in_features <= MAX_WIDTH and self.readout.out_features <= MAX_OUTPUTS
         return fits_kernel and len(self.strides) > 1
+
+    @property
+    def _is_mirrored(self) -> bool:
+        """Whether the grid and the kernels are mirrored, and only the few channels of the result mirrored back.
+
+        Otherwise `doubling_conv` would mirror the activations of each late layer on a GPU.
+        """
+        return self.style == "flax" and 2 in self.strides and not self.readout.weight.is_cpu
 
     def _fold_first_conv(self, first: _Weights, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Split the first convolution, which is linear, into a part for the positions and a part for the slot.
@@ -175,8 +187,8 @@ class BroadcastDecoder(MixtureDecoder):
         identity = torch.eye(_KERNEL**2, dtype=first.weight.dtype, device=first.weight.device)
         one_tap_each = identity.view(-1, 1, _KERNEL, _KERNEL)
         ones = torch.ones_like(positions[:, :1])
-        taps_inside = self._conv(0).convolve(ones, one_tap_each, None)[0].flatten(1).T
-        from_positions = self._conv(0).convolve(positions, first.weight, first.bias).permute(0, 2, 3, 1)
+        taps_inside = self._convolve(0, ones, one_tap_each, None)[0].flatten(1).T
+        from_positions = self._convolve(0, positions, first.weight, first.bias).permute(0, 2, 3, 1)
         tap_weights = first.weight.permute(2, 3, 0, 1).flatten(0, 2)
         return from_positions, taps_inside, tap_weights
 
@@ -188,8 +200,8 @@ class BroadcastDecoder(MixtureDecoder):
         from_slots = (taps_inside @ by_tap).unflatten(1, (height, width))
         x = (from_slots + from_positions).relu_().permute(0, 3, 1, 2)
         for index, layer in enumerate(middle, start=1):
-            x = self._conv(index).convolve(x, layer.weight, layer.bias, relu=True)
-        x = self._conv(-1).convolve(x, last.weight, None)
+            x = self._convolve(index, x, layer.weight, layer.bias, relu=True)
+        x = self._convolve(-1, x, last.weight, None)
         pixels = x.permute(0, 2, 3, 1).flatten(1, 2)  # [S, P, hidden]
         return rectified_readout(pixels, last.bias, readout.weight, readout.bias)
 
@@ -197,11 +209,15 @@ class BroadcastDecoder(MixtureDecoder):
         positions, *convs = weights
         x = slots[:, :, None, None] + positions
         for index, layer in enumerate(_in_pairs(convs)):
-            x = self._conv(index).convolve(x, layer.weight, layer.bias, relu=True)
+            x = self._convolve(index, x, layer.weight, layer.bias, relu=True)
         return functional.linear(x.flatten(2).mT, readout.weight, readout.bias).mT
 
-    def _conv(self, index: int) -> Conv:
-        return cast(Conv, self.convs[index])
+    def _convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+        """The convolution of layer `index`, with weights from `shared`."""
+        conv = cast(Conv, self.convs[index])
+        if isinstance(conv, DoublingConv) and self._is_mirrored:
+            return doubling_conv(x, weight, bias, relu, late=not conv.late)
+        return conv.convolve(x, weight, bias, relu)
 
 
 def _has_usual_padding(conv: nn.Conv2d | nn.ConvTranspose2d, stride: int) -> bool:

@@ -85,6 +85,9 @@ def doubling_conv(
 
     Input pixel i is centred on output 2i + 1 if `late`, as in Flax; otherwise on 2i, as with torch's usual padding.
     """
+    if late and not x.is_cpu:
+        # The reference's empty sixth tap costs 44% more arithmetic. In a mirror, late is early, which needs none.
+        return mirror(doubling_conv_reference(mirror(x), mirror(weight), bias, relu, late=False))
     if not (_suits_winograd(x, weight) and backend.runs_cpu_kernels(x, weight, bias)):
         return doubling_conv_reference(x, weight, bias, relu, late)
     # Each pixel of a 2x2 block of outputs sees every other tap: four 3x3 kernels.
@@ -93,6 +96,11 @@ def doubling_conv(
     subpixel_bias = None if bias is None else bias.repeat(4)
     (out,) = OP((x, subpixel_weight, subpixel_bias), Options(scale=2, relu=relu))
     return out
+
+
+def mirror(x: Tensor) -> Tensor:
+    """Images or kernels, [..., H, W], with both axes reversed."""
+    return x.flip(-2, -1)
 
 
 def in_float32_if_faster(x: Tensor) -> AbstractContextManager:
