@@ -8,7 +8,8 @@ import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU, if any")]
-Precision = Annotated[str, typer.Option(help="float32, or bfloat16 for mixed precision.")]
+PRECISION_HELP = "float32 is exact, tf32 is faster on a GPU, and bfloat16 is mixed precision."
+Precision = Annotated[str, typer.Option(help=PRECISION_HELP)]
 Workers = Annotated[int | None, typer.Option(help="Loader processes.", show_default="the cores, beside a GPU")]
 Capacity = Annotated[str | None, typer.Option(metavar="FRAMES|all", help="The memory's size.", show_default=False)]
 Protocol = Annotated[str | None, typer.Option(help="For STKET: predcls, sgcls or sgdet.", show_default=False)]

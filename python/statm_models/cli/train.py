@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from statm_models.cli.options import (
+    PRECISION_HELP,
     Detector,
     Device,
     Json,
@@ -27,7 +28,7 @@ def train(
     steps: Annotated[int | None, typer.Option(help="Updates.", show_default="the preset's")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Over all ranks.", show_default="the preset's")] = None,
     seed: Annotated[int | None, typer.Option(help="For weights and data.", show_default="0")] = None,
-    precision: Annotated[str | None, typer.Option(help="bfloat16 is mixed precision.", show_default="float32")] = None,
+    precision: Annotated[str | None, typer.Option(help=PRECISION_HELP, show_default="tf32")] = None,
     slots: Slots = None,
     protocol: Protocol = None,
     detector: Detector = None,

@@ -10,6 +10,7 @@ from torch.nn import functional
 from statm_models.metrics.ari import rand_index
 from statm_models.metrics.iou import matched_iou
 from statm_models.metrics.overlaps import overlaps
+from statm_models.util.precision import float32_math
 
 # SSIM's Gaussian window, and the constants that keep its two ratios finite.
 _WINDOW = 11
@@ -79,4 +80,9 @@ def lpips_scorer(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
         network = LearnedPerceptualImagePatchSimilarity("vgg").net.to(device)  # the metric itself refuses such frames
     except OSError as error:
         raise OSError(f"LPIPS needs VGG-16's weights, which torchvision could not fetch ({error})") from None
-    return lambda true, predicted: network(2 * true - 1, 2 * predicted.float() - 1).flatten().double().cpu()
+
+    def score(true: Tensor, predicted: Tensor) -> Tensor:
+        with float32_math(tf32=False):
+            return network(2 * true - 1, 2 * predicted.float() - 1).flatten().double().cpu()
+
+    return score

@@ -183,14 +183,16 @@ class Tracker(nn.Module, Generic[ConfigT]):
         state: State | None = None,
         return_attention: bool = False,
         noise: Tensor | None = None,
+        check_range: bool = True,
     ) -> Tracks:
         """`forward` without the decoder, which is most of its cost.
 
         Args:
             return_attention: whether the tracks hold the corrector's attention.
             noise: [B, T, N, D]. A model that samples its slots at every frame uses it in place of its own draws.
+            check_range: False spares a GPU the sync that checks the pixels, for a video that was checked on the host.
         """
-        self._check_video(video)
+        self._check_video(video, check_range)
         prediction, memory, absent = self._initial_state(video, boxes, masks, state)
         return_attention = return_attention or self.masks_are_attention
         corrected = []
@@ -230,7 +232,7 @@ class Tracker(nn.Module, Generic[ConfigT]):
             features = parts[0] if len(parts) == 1 else torch.cat(parts)
             yield from features.unbind(1)
 
-    def _check_video(self, video: Tensor) -> None:
+    def _check_video(self, video: Tensor, check_range: bool) -> None:
         size = self._config.size
         if video.shape[2:] != (3, size, size):
             raise ValueError(f"video must have shape [B, T, 3, {size}, {size}], got {list(video.shape)}")
@@ -238,10 +240,8 @@ class Tracker(nn.Module, Generic[ConfigT]):
             raise ValueError(f"video must have at least one clip and one frame, got {list(video.shape)}")
         if not video.is_floating_point():
             raise TypeError(f"video must be floating-point in [0, 1], got {video.dtype}; divide it by 255")
-        if not torch.compiler.is_compiling():
-            low, high = torch.stack(video.detach().aminmax()).tolist()
-            if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
-                raise ValueError(f"video must lie in [0, 1], with no other normalisation; it spans {low:g} to {high:g}")
+        if check_range and not torch.compiler.is_compiling():
+            expect_pixel_range(video)
 
     def _initial_state(self, video: Tensor, boxes: Tensor | None, masks: Tensor | None, state: State | None) -> State:
         if state is None:
@@ -261,6 +261,13 @@ class Tracker(nn.Module, Generic[ConfigT]):
         if state.memory.is_stream:
             raise RuntimeError("this state was made with gradients off; use torch.no_grad() again, or state.detach()")
         return state
+
+
+def expect_pixel_range(video: Tensor) -> None:
+    """Raise unless the pixels lie in [0, 1], give or take what resizing adds."""
+    low, high = torch.stack(video.detach().aminmax()).tolist()
+    if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+        raise ValueError(f"video must lie in [0, 1], with no other normalisation; it spans {low:g} to {high:g}")
 
 
 def _copy_background(per_slot: Tensor, absent: Tensor) -> Tensor:

@@ -9,14 +9,17 @@ from torch import Tensor
 from statm_models.data.clip import Clip, Videos, random_crop
 from statm_models.data.own_videos import OwnVideos
 from statm_models.tracking.inputs import conditioning, conditioning_fields, expect_provided, model_inputs
-from statm_models.tracking.tracker import Tracker, TrackerConfig
+from statm_models.tracking.tracker import Tracker, TrackerConfig, expect_pixel_range
 from statm_models.training.task import Examples
 from statm_models.util.pictures import filmstrip
 
 
 @dataclass
 class Windows(Examples[dict[str, Tensor]]):
-    """An example is a window of a video's frames: one drawn anew in each pass, or else one of those `chosen`."""
+    """An example is a window of a video's frames: one drawn anew in each pass, or else one of those `chosen`.
+
+    The range of its pixels is checked here, on the host, so that a training step need not wait for that check.
+    """
 
     videos: Videos
     config: TrackerConfig
@@ -41,6 +44,7 @@ class Windows(Examples[dict[str, Tensor]]):
         if self.crop:
             clip = clip.cropped(random_crop(clip.video.shape[2], clip.video.shape[3], rng))
         clip = clip.resized(self.config.size)
+        expect_pixel_range(clip.video)
         return model_inputs(clip, self.config) | {name: clip.target(name) for name in self.targets}
 
     def _read(self, index: int, rng: np.random.Generator) -> Clip:

@@ -25,6 +25,7 @@ from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
 from statm_models.training.task import Batch, Task
 from statm_models.util.devices import inference, reseed
+from statm_models.util.precision import float32_math
 from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
 from statm_models.util.progress import log, progress_bar
 
@@ -38,6 +39,13 @@ class Plan:
     device: torch.device
     workers: int
     checkpoint_every: int
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A batch whose tensors are where its task wants them. DDP would move those that it found in a list or a dict."""
+
+    batch: Batch
 
 
 class Loop(LightningModule):
@@ -76,7 +84,8 @@ class Loop(LightningModule):
         device = self.plan.device
         ranks = self.order.ranks
         per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
-        with self._stack, _quiet_lightning(), _deterministic(device):
+        precision = self.task.settings.precision
+        with self._stack, _quiet_lightning(), _deterministic(), float32_math(tf32=precision == "tf32"):
             Trainer(
                 accelerator=device.type,
                 devices=per_node if ranks > 1 or device.type == "cpu" else [device.index or 0],
@@ -84,7 +93,7 @@ class Loop(LightningModule):
                 strategy=DDPStrategy(find_unused_parameters=True) if ranks > 1 else "auto",
                 # Named, so that Lightning does not take a Slurm job's tasks for ranks.
                 plugins=[TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()],
-                precision="bf16-mixed" if self.task.settings.precision == "bfloat16" else "32-true",
+                precision="bf16-mixed" if precision == "bfloat16" else "32-true",
                 accumulate_grad_batches=self.order.accumulate,
                 max_epochs=1,
                 barebones=True,
@@ -126,9 +135,12 @@ class Loop(LightningModule):
             self._save()  # an unreadable example says nothing against the steps before it
             raise
 
-    def training_step(self, batch: Batch, part: int) -> Tensor:
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> _Placed:
+        return _Placed(self.task.to_device(batch, device))
+
+    def training_step(self, placed: _Placed, part: int) -> Tensor:
         reseed(self.order.model_seed(part), self.device)
-        loss, terms = self.task.loss(batch, self.progress.step)
+        loss, terms = self.task.loss(placed.batch, self.progress.step)
         self._parts.append({name: x.detach() for name, x in ({"total": loss} | terms).items()})
         return loss
 
@@ -161,7 +173,7 @@ class Loop(LightningModule):
         *mean_losses, mean_norm, stopping_share = self.trainer.strategy.reduce(packed, reduce_op="mean").tolist()
         return dict(zip(parts[0], mean_losses, strict=True)), mean_norm, stopping_share > 0
 
-    def on_train_batch_end(self, outputs: object, batch: Batch, part: int) -> None:
+    def on_train_batch_end(self, outputs: object, placed: _Placed, part: int) -> None:
         if (part + 1) % self.order.accumulate:
             return
         task = self.task
@@ -182,7 +194,7 @@ class Loop(LightningModule):
         if validates and not self.stop_signal:
             self._validate()
         if self._writer is not None:
-            self._report(batch, self._writer)
+            self._report(placed.batch, self._writer)
 
     def _validate(self) -> None:
         with self._evaluating():
@@ -251,16 +263,18 @@ def _quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def _deterministic(device: torch.device) -> Iterator[None]:
-    """A resumed run can only equal an unbroken one if no kernel adds in an order of its own."""
+def _deterministic() -> Iterator[None]:
+    """A resumed run can only equal an unbroken one if no kernel adds in an order of its own, or is chosen by timing."""
     mode = torch.get_deterministic_debug_mode()
     fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode(mode or "warn")
+    times_convolutions = torch.backends.cudnn.benchmark
+    # Under "warn", fused attention would keep its nondeterministic backward pass.
+    torch.set_deterministic_debug_mode("error")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
         torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = times_convolutions

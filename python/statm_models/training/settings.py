@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from statm_kernels.toolkit import expect_choice, expect_positive, expect_probability
+from statm_models.util.precision import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,13 @@ class Settings:
     # None leaves gradients unclipped.
     max_grad_norm: float | None = 0.05
     seed: int = 0
-    precision: str = "float32"
+    # One of `PRECISIONS`. TF32 is what the papers' frameworks use on an A100; on a CPU it is float32.
+    precision: str = "tf32"
 
     def __post_init__(self) -> None:
         expect_positive(steps=1 if self.steps is None else self.steps, epochs=self.epochs, batch_size=self.batch_size)
         expect_choice("seed", self.seed, range(2**32))
-        expect_choice("precision", self.precision, ("float32", "bfloat16"))
+        expect_choice("precision", self.precision, PRECISIONS)
         for name in ("learning_rate", "max_grad_norm"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, got {value}")

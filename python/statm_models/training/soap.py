@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from statm_models.util.precision import float32_math
+
 _BETA1 = 0.9
 _BETA2 = 0.99
 _STEPS_PER_BASIS = 10
@@ -20,7 +22,8 @@ class Soap(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None
-        with torch.no_grad():
+        # Adam would scale TF32's rounding errors, along the weakest eigenvectors, up to whole steps.
+        with torch.no_grad(), float32_math(tf32=False):
             for group in self.param_groups:
                 for parameter in (each for each in group["params"] if each.grad is not None):
                     gradient = parameter.grad.flatten(1) if parameter.ndim > 1 else parameter.grad

@@ -20,7 +20,7 @@ ModelT = TypeVar("ModelT", bound=nn.Module)
 ConfigT = TypeVar("ConfigT", bound=Config)
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
-# Whatever `Examples.collate` gives. The trainer only moves it to the device, and hands it to the task.
+# Whatever `Examples.collate` gives. The trainer only hands it to the task.
 Batch = Any
 # Opens a checkpoint of any family, such as the extractor in a folder of slots.
 LoadModel = Callable[[Path], nn.Module]
@@ -112,6 +112,12 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
 
     def initialize(self) -> None:
         """Set the start values that depend on the data. A run that resumes or starts from weights skips this."""
+
+    def to_device(self, batch: Batch, device: torch.device) -> Batch:
+        """The batch as `loss` takes it. What the model reads on the host should stay there, to spare it a sync."""
+        from lightning.fabric.utilities import move_data_to_device  # slow to import
+
+        return move_data_to_device(batch, device)
 
     @abstractmethod
     def loss(self, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:

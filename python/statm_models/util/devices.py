@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from statm_kernels.toolkit import default_device, expect_choice
+from statm_models.util.precision import PRECISIONS, float32_math
 
 
 def device_named(name: str | torch.device | None) -> torch.device:
@@ -35,6 +36,7 @@ def reseed(seed: int, device: torch.device) -> None:
 @contextmanager
 def inference(device: torch.device, precision: str) -> Iterator[None]:
     """A block with no gradients, in that precision, and with the same noise on every run."""
-    expect_choice("precision", precision, ("float32", "bfloat16"))
-    with torch.no_grad(), seeded(0, device), torch.autocast(device.type, torch.bfloat16, precision == "bfloat16"):
+    expect_choice("precision", precision, PRECISIONS)
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
+    with torch.no_grad(), seeded(0, device), float32_math(tf32=precision == "tf32"), autocast:
         yield

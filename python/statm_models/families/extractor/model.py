@@ -63,15 +63,18 @@ class Extractor(Tracker[ExtractorConfig]):
     def masks(self, tracks: Tracks) -> Tensor:
         return self.decoder.masks(tracks.slots)
 
-    def losses(self, video: Tensor, counted: Tensor | None = None, noise: Tensor | None = None) -> dict[str, Tensor]:
+    def losses(
+        self, video: Tensor, counted: Tensor | None = None, noise: Tensor | None = None, *, check_range: bool = True
+    ) -> dict[str, Tensor]:
         """The image's mean squared error; and the variances' KL divergence from the prior's, summed over channels.
 
         Args:
             video: [B, T, 3, size, size] in [0, 1].
             counted: bool [B, T]; a frame marked False has no image loss.
             noise: [B, T, N, D], in place of the model's own draws.
+            check_range: as in `track`.
         """
-        tracks = self.track(video, noise=noise)
+        tracks = self.track(video, noise=noise, check_range=check_range)
         first, _ = self.initial_slots(video, None)
         predicted = torch.cat([first[:, None], tracks.predicted[:, :-1]], dim=1)
         _, log_variance = self.sampler(predicted).chunk(2, dim=3)

@@ -33,7 +33,7 @@ class ExtractorTask(Task[Extractor, ExtractorConfig, ExtractorSettings]):
         return {} if settings.kl_weight else {"prior_variance": "kl_weight is 0"}
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        losses = self.model.losses(batch["video"], batch["counted"])
+        losses = self.model.losses(batch["video"], batch["counted"], check_range=False)
         return losses["image"] + self.settings.kl_weight * losses["kl"], losses
 
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:

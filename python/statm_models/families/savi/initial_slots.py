@@ -27,6 +27,12 @@ def initial_slots(config: SAViConfig) -> nn.Module:
     return GaussianSlots(config.slots, config.dim, learns=config.first_slots == "gaussian")
 
 
+def absent_slots(objects: Tensor) -> Tensor:
+    """From boxes or masks [B, N - 1, ...] to bool [B, N]: the background's slot, and those of all-zero objects."""
+    is_empty = (objects.flatten(2) == 0).all(dim=2)
+    return functional.pad(is_empty, (1, 0), value=True)
+
+
 class BoxSlots(nn.Module):
     """One slot per box of the first frame, after one for the background, whose box is all zeros."""
 
@@ -43,15 +49,17 @@ class BoxSlots(nn.Module):
         if boxes is None or masks is not None:
             raise ValueError("this model starts a clip from boxes [B, N - 1, 4] alone, or continues one from state")
         expect_shape("boxes", boxes, "BKC", (len(video), None, 4))
-        boxes = boxes.to(next(self.parameters()))
-        boxes = functional.pad(boxes, (0, 0, 1, 0))  # the background's comes first
+        like = next(self.parameters())
+        boxes = functional.pad(boxes.to(like.dtype), (0, 0, 1, 0))  # the background's comes first
+        # Before they move, so that boxes on the host cost a GPU no sync.
         valid = (boxes >= 0).all() & (boxes <= 1).all() & (boxes[..., :2] <= boxes[..., 2:]).all()
         if not torch.compiler.is_compiling() and not valid:
             raise ValueError("boxes must be (top, left, bottom, right) as fractions of the frame, in [0, 1]")
+        boxes = boxes.to(like.device, non_blocking=boxes.is_cpu)
         conditioning = (boxes[..., :2] + boxes[..., 2:]) / 2 if self.centres else boxes
         if self.standardize:
             conditioning = 4 * conditioning - 2
-        return InitialSlots(self.mlp(conditioning), absent=(boxes == 0).all(dim=2))
+        return InitialSlots(self.mlp(conditioning), absent_slots(boxes[:, 1:]))
 
 
 class MaskSlots(nn.Module):
@@ -72,9 +80,11 @@ class MaskSlots(nn.Module):
         expect_shape("masks", masks, "BKHW", (len(video), None, *video.shape[3:]))
         if masks.dtype != torch.bool:
             raise TypeError(f"masks must be torch.bool, got {masks.dtype}")
-        masks = masks.to(next(self.parameters()))
-        masks = functional.pad(masks, (0, 0, 0, 0, 1, 0))  # the background's comes first
+        like = next(self.parameters())
+        masks = masks.to(like.device)
+        absent = absent_slots(masks)
+        masks = functional.pad(masks.to(like.dtype), (0, 0, 0, 0, 1, 0))  # the background's comes first
         maps = self.cnn(masks.flatten(0, 1)[:, None]).permute(0, 2, 3, 1)
         pooled = self.per_position(self.position(maps)).mean(dim=(1, 2))
         slots = self.mlp(pooled).unflatten(0, masks.shape[:2])
-        return InitialSlots(slots, absent=~masks.flatten(2).any(dim=2))
+        return InitialSlots(slots, absent)

@@ -74,7 +74,12 @@ class SAVi(Tracker[SAViConfig]):
         return self.decoder.labels(tracks.slots, tracks.state.absent[:, None])
 
     def loss(
-        self, tracks: Tracks, targets: Mapping[str, Tensor], counted: Tensor | None = None
+        self,
+        tracks: Tracks,
+        targets: Mapping[str, Tensor],
+        counted: Tensor | None = None,
+        *,
+        absent: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The paper's loss, in a fraction of the memory that `forward` needs; and each target's part, with no gradient.
 
@@ -84,12 +89,14 @@ class SAVi(Tracker[SAViConfig]):
             tracks: from `track`.
             targets: by name, each [B, T, channels, size, size].
             counted: bool [B, T]; False leaves a frame out.
+            absent: a copy of `tracks.state.absent` on the host, which spares a GPU the sync that reads it.
         """
         if targets.keys() != self.targets.keys():
             raise ValueError(f"targets must be {', '.join(self.targets)}, got {', '.join(targets)}")
         target = self.packed_targets(targets)
         clips = len(tracks.slots)
-        total, by_channel = self.decoder.squared_error(tracks.slots, target, tracks.state.absent[:, None], counted)
+        absent = tracks.state.absent if absent is None else absent
+        total, by_channel = self.decoder.squared_error(tracks.slots, target, absent[:, None], counted)
         parts = {name: part.sum() / clips for name, part in self._by_target(by_channel, axis=0).items()}
         return total / clips, parts
 

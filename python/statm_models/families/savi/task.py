@@ -10,6 +10,7 @@ from torch import Tensor
 
 from statm_models.data.sources import kind_of, training_videos
 from statm_models.families.savi.config import SAViConfig
+from statm_models.families.savi.initial_slots import absent_slots
 from statm_models.families.savi.model import SAVi
 from statm_models.families.savi.pixel_decoder import PixelDecoder
 from statm_models.families.savi.sampled_loss import OPENING, POINTS, sampled_loss
@@ -98,19 +99,28 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
             unused["early_frames"] = f"clips have only frames={settings.frames}"
         return unused
 
+    def to_device(self, batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """On the host stay "boxes", which the model checks, and "absent" [B, N], by which the decoder skips slots."""
+        config = self.model.config
+        if config.conditioned:
+            absent = absent_slots(batch["masks" if config.first_slots == "masks" else "boxes"])
+        else:
+            absent = torch.zeros(len(batch["video"]), config.slots, dtype=torch.bool)
+        placed = {name: x if name == "boxes" else x.to(device, non_blocking=True) for name, x in batch.items()}
+        return placed | {"absent": absent}
+
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         model = self.model
         progress = step / self.steps
         frames = slice(1 if self._sampled and progress < OPENING else None)
-        tracks = model.track(batch["video"][:, frames], **conditioning(batch, model.config))
+        tracks = model.track(batch["video"][:, frames], **conditioning(batch, model.config), check_range=False)
         targets = {name: batch[name][:, frames] for name in model.targets}
         if not self._sampled:
-            return model.loss(tracks, targets, batch["counted"])
+            return model.loss(tracks, targets, batch["counted"], absent=batch["absent"])
         target = model.packed_targets(targets)
         draws = batch["draws"][:, frames]
-        loss = sampled_loss(
-            cast(PixelDecoder, model.decoder), tracks.slots, target, batch.get("boxes"), draws, progress
-        )
+        boxes = batch["boxes"].to(target.device, non_blocking=True) if "boxes" in batch else None
+        loss = sampled_loss(cast(PixelDecoder, model.decoder), tracks.slots, target, boxes, draws, progress)
         return (loss * batch["counted"][:, frames]).mean(), {}
 
     def optimizer(self) -> torch.optim.Optimizer:

@@ -58,6 +58,8 @@ class STEVE(Tracker[STEVEConfig]):
         temperature: float,
         counted: Tensor | None = None,
         parts: Sequence[str] = ("mse", "cross_entropy"),
+        *,
+        check_range: bool = True,
     ) -> dict[str, Tensor]:
         """The dVAE's squared error and the tokens' cross-entropy: sums within a frame, averaged over frames.
 
@@ -69,8 +71,9 @@ class STEVE(Tracker[STEVEConfig]):
             temperature: of the dVAE's Gumbel softmax.
             counted: bool [B, T]; a frame marked False has no loss.
             parts: which of "mse" and "cross_entropy" to return.
+            check_range: as in `track`.
         """
-        self._check_video(video)
+        self._check_video(video, check_range)
         frames = video.flatten(0, 1)
         chunked = all_unmodified(self.dvae, DVAE_LAYERS) and all_unmodified(self.decoder, TOKEN_DECODER_LAYERS)
         frames_per_chunk = self._frames_per_chunk(video) if chunked else len(frames)
@@ -93,7 +96,7 @@ class STEVE(Tracker[STEVEConfig]):
         with torch.set_grad_enabled(torch.is_grad_enabled() and "mse" in parts):
             losses["mse"] = _summed(self.dvae, squared_error, frames, sizes, chunked) / len(frames)
         if "cross_entropy" in parts:
-            context = self.to_context(self.track(video).slots).flatten(0, 1)
+            context = self.to_context(self.track(video, check_range=False).slots).flatten(0, 1)
             losses["cross_entropy"] = _summed(self.decoder, cross_entropy, context, sizes, chunked) / len(frames)
         return {name: losses[name] for name in parts}
 

@@ -56,7 +56,7 @@ class STEVETask(Task[STEVE, STEVEConfig, STEVESettings]):
         if self.settings.dvae_steps:
             parts = ["mse"] if step < self.settings.dvae_steps else ["cross_entropy"]
         losses = self.model.losses(
-            batch["video"], temperature(step, self.settings.cooling_steps), batch["counted"], parts
+            batch["video"], temperature(step, self.settings.cooling_steps), batch["counted"], parts, check_range=False
         )
         return torch.stack(list(losses.values())).sum(), losses
 
@@ -89,7 +89,9 @@ class STEVETask(Task[STEVE, STEVEConfig, STEVESettings]):
             clips = [order.batch(index) for index in indices[start : start + batch_size]]
             video = torch.cat([clip["video"] for clip in clips]).to(device)
             counted = torch.cat([clip["counted"] for clip in clips]).to(device)
-            losses = self.model.losses(video, temperature(step, self.settings.cooling_steps), counted)
+            losses = self.model.losses(
+                video, temperature(step, self.settings.cooling_steps), counted, check_range=False
+            )
             total += len(clips) * (losses["mse"] + losses["cross_entropy"])
         if is_distributed:
             distributed.all_reduce(total)

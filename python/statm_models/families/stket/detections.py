@@ -60,6 +60,10 @@ class Detections:
         """The fields that are not None, by name."""
         return {field.name: x for field in fields(self) if (x := getattr(self, field.name)) is not None}
 
+    def pin_memory(self) -> "Detections":
+        """A copy in pinned memory, from which a GPU copies without holding up the host. A `DataLoader` calls this."""
+        return Detections(**{name: x.pin_memory() for name, x in self.tensors().items()})
+
     def to(self, *arguments: Any, **keywords: Any) -> "Detections":
         """A copy with `Tensor.to` applied to every field. Those that hold integers stay int64."""
         return Detections(**{name: x.to(*arguments, **keywords) for name, x in self.tensors().items()})

@@ -14,6 +14,7 @@ from torchvision.models.resnet import Bottleneck, resnet101
 
 from statm_kernels.toolkit import is_unmodified, submodules
 from statm_models.families.stket.config import PERSON, UNION_SIDE
+from statm_models.util.precision import float32_math
 
 CLASSES = 37
 _MEAN_BGR = (102.9801, 115.9465, 122.7717)
@@ -83,6 +84,7 @@ class Detector(nn.Module):
     """Calling it runs the backbone on one frame, and the other methods take the `View` that it returns.
 
     Its layers are named as in the published file. Call `freeze` after loading that.
+    It never uses TF32, whatever torch's settings are, as that changes which boxes it proposes.
     """
 
     def __init__(self) -> None:
@@ -113,22 +115,26 @@ class Detector(nn.Module):
                     setattr(parent, norm_name, nn.Identity())
         return self.requires_grad_(False).to(memory_format=torch.channels_last)
 
+    @float32_math(tf32=False)
     def forward(self, frame: Tensor, short_side: int = 600) -> View:
         """Run the backbone on a uint8 RGB frame [3, height, width], resized to that `short_side`."""
         image, scale = prepare(frame.to(next(self.parameters()).device), short_side)
         maps = self.RCNN_base(image.contiguous(memory_format=torch.channels_last))
         return View(maps.contiguous(), image.shape[2], image.shape[3], scale)
 
+    @float32_math(tf32=False)
     def describe(self, view: View, boxes: Tensor) -> Described:
         """The features and class probabilities of given boxes, [K, 4] in the frame's pixels."""
         features = self.box_features(view.maps, boxes, view.scale)
         return Described(boxes.to(features), features, self.RCNN_cls_score(features)[:, 1:].softmax(dim=1))
 
+    @float32_math(tf32=False)
     def box_features(self, maps: Tensor, boxes: Tensor, scale: float) -> Tensor:
         """[K, 2048], for the arguments of `regions`."""
         pooled = regions(maps, boxes, scale).contiguous(memory_format=torch.channels_last)
         return self.RCNN_top(pooled).mean(dim=(2, 3))
 
+    @float32_math(tf32=False)
     def objectness(self, view: View) -> tuple[Tensor, Tensor]:
         """Each anchor's score [rows, columns, 12] and offsets [rows, columns, 12, 4]."""
         hidden = self.RCNN_rpn["RPN_Conv"](view.maps).relu()
@@ -147,6 +153,7 @@ class Detector(nn.Module):
         boxes = _apply_deltas(placed.flatten(0, 1)[order], deltas.flatten(0, 2)[order], view)
         return boxes[_nms(boxes, scores, _PROPOSAL_IOU)[:_MAX_PROPOSALS]]
 
+    @float32_math(tf32=False)
     def detect(self, view: View) -> Described:
         """Find the objects, ordered by class and falling score. Each has its proposal's features and probabilities."""
         proposals = self.propose(view)

@@ -9,9 +9,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from statm_kernels.toolkit import is_unmodified
+from statm_kernels.toolkit import autocast_disabled, is_unmodified
 from statm_models.families.stket.layers import Layer, Stack
 from statm_models.families.stket.projections import FoldedProjection, Projection
+from statm_models.util.precision import float32_math
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +24,7 @@ def folded(model: Model) -> Model:
             f"{name or 'the model'} is hooked, pruned, parametrized, replaced or folded already, "
             "so the model cannot be folded; call it as it is"
         )
-    with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
+    with torch.no_grad(), autocast_disabled(), float32_math(tf32=False):
         stacks = {id(stack): _folded_stack(stack) for stack in model.modules() if isinstance(stack, Stack)}
     # With this memo, deepcopy puts each folded stack in the place of its original.
     return copy.deepcopy(model, memo=stacks).eval().requires_grad_(False)

@@ -46,7 +46,7 @@ def predicate_losses(
 
 def object_loss(logits: Tensor, labels: Sequence[Tensor]) -> Tensor:
     """The cross-entropy of the classifier's logits, [boxes, classes], with each video's `labels`."""
-    all_labels = torch.cat([x.to(logits.device) for x in labels])
+    all_labels = torch.cat([x.to(logits.device, non_blocking=logits.is_cuda) for x in labels])
     per_box = functional.cross_entropy(logits, all_labels, reduction="none")
     return (per_box * _row_weights([len(x) for x in labels], per_box)).sum()
 

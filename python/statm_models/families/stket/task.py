@@ -93,6 +93,12 @@ class STKETTask(Task[STKET, STKETConfig, STKETSettings]):
         video, targets = training_example(file, self.model.config)
         return video.labels[video.pairs[:, 1]].numpy(), targets.numpy()
 
+    def to_device(
+        self, batch: tuple[list[Detections], list[Tensor]], device: torch.device
+    ) -> tuple[list[Detections], list[Tensor]]:
+        """It stays on the host, where the model checks and groups the pairs. The model moves the features itself."""
+        return batch
+
     def loss(self, batch: tuple[list[Detections], list[Tensor]], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model.losses(*batch)
         return torch.stack(list(losses.values())).sum(), losses

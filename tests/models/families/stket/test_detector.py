@@ -3,6 +3,7 @@ import torch
 from torch.nn.utils import prune
 
 import statm_models
+from statm_models.util.precision import float32_math
 
 pytest.importorskip("torchvision")
 pytest.importorskip("lightning")
@@ -37,6 +38,22 @@ def test_the_detector_is_the_authors(number, detector_case, detector_file):
         assert_close(
             "given/union_features", detecting.union_features(view.maps, given.boxes, pairs, view.scale)[:, ::128], 1e-3
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_few_proposals")
+@torch.no_grad()
+def test_the_detector_is_exact_where_torch_allows_tf32(detector_case, detector_file):
+    detector = statm_models.load(detector_file).cuda()
+    frame = detector_case.tensor("frame0/image").movedim(2, 0)
+
+    def outputs(tf32):
+        with float32_math(tf32=tf32):
+            view = detector(frame, short_side=32)
+            found = detector.detect(view)
+            return view.maps, detector.objectness(view), found, detector.describe(view, detector.propose(view))
+
+    torch.testing.assert_close(outputs(tf32=True), outputs(tf32=False), rtol=0, atol=0)
 
 
 @torch.no_grad()
