@@ -16,11 +16,13 @@ from statm_kernels.layers.linear import LINEAR_TYPES, Linear, is_unmodified_line
 from statm_kernels.layers.mixture_decoder import MixtureDecoder
 from statm_kernels.layers.position_embedding import PositionEmbedding
 from statm_kernels.layers.relu_sequential import then_relu
-from statm_kernels.ops.convolution.op import CHANNEL_STEP, doubling_conv, in_float32_if_faster, mirror
+from statm_kernels.ops.convolution.bias_relu import bias_relu
+from statm_kernels.ops.convolution.op import CHANNEL_STEP, in_float32_if_faster, mirror, transposed_conv
 from statm_kernels.ops.linear.op import linear
 from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH
 from statm_kernels.runtime.checks import expect_choice, expect_positive
+from statm_kernels.runtime.layout_cache import autocast_dtype
 from statm_kernels.runtime.unmodified import expect_readable, expect_writable, is_unmodified, is_unmodified_with_bias
 
 _KERNEL = 5
@@ -122,6 +124,7 @@ class BroadcastDecoder(MixtureDecoder):
         return all(
             is_unmodified_with_bias(conv, Conv if stride == 1 else DoublingConv)
             and conv.weight.shape == (hidden, hidden if index else self.dim, _KERNEL, _KERNEL)
+            and (stride == 1 or conv.late == (self.style == "flax"))
             for index, (conv, stride) in enumerate(zip(self.convs, self.strides, strict=True))
         )
 
@@ -135,9 +138,10 @@ class BroadcastDecoder(MixtureDecoder):
         with in_float32_if_faster(self.readout.weight):
             layers = [_Weights(layer.weight, layer.bias) for layer in (*self.convs, self.readout)]
             positions = self.position(self.readout.bias.new_zeros(())).permute(2, 0, 1)[None]  # [1, D, side, side]
-            if self._is_mirrored:
+            if not positions.is_cpu:
                 *convs, readout = layers
-                layers = [*(_Weights(mirror(conv.weight), conv.bias) for conv in convs), readout]
+                layers = [*map(self._for_cudnn, convs, self.strides), readout]
+            if self._is_mirrored:
                 positions = mirror(positions)
             if not self._takes_shortcuts:
                 return [positions, *_flatten(layers)]
@@ -174,13 +178,24 @@ class BroadcastDecoder(MixtureDecoder):
         """
         return self.style == "flax" and 2 in self.strides and not self.readout.weight.is_cpu
 
+    def _for_cudnn(self, layer: _Weights, stride: int) -> _Weights:
+        """A convolution's weights as a GPU reads them, so that no chunk has to flip, cast or copy them."""
+        weight = layer.weight
+        transposed = stride == 2
+        if transposed != self._is_mirrored:  # each asks for a flip, and two cancel
+            weight = mirror(weight)
+        dtype = weight.dtype if weight.dtype == torch.float64 else autocast_dtype(weight.device.type) or weight.dtype
+        first_axis = 1 if transposed else 0  # in memory
+        stored = weight.transpose(0, first_axis).to(dtype, memory_format=torch.channels_last)
+        return _Weights(stored.transpose(0, first_axis), layer.bias)
+
     def _fold_first_conv(self, first: _Weights, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Split the first convolution, which is linear, into a part for the positions and a part for the slot.
 
         A slot is the same all over the grid. So at each pixel it meets the sum of the taps that fall inside the grid.
 
         Returns:
-            from_positions: [1, height, width, hidden], the same for all slots.
+            from_positions: [height, width, hidden], the same for all slots.
             taps_inside: [height * width, taps], 1 where that tap of that pixel falls inside the grid.
             tap_weights: [taps * hidden, D].
         """
@@ -188,17 +203,17 @@ class BroadcastDecoder(MixtureDecoder):
         one_tap_each = identity.view(-1, 1, _KERNEL, _KERNEL)
         ones = torch.ones_like(positions[:, :1])
         taps_inside = self._convolve(0, ones, one_tap_each, None)[0].flatten(1).T
-        from_positions = self._convolve(0, positions, first.weight, first.bias).permute(0, 2, 3, 1)
+        from_positions = self._convolve(0, positions, first.weight, first.bias).squeeze(0).permute(1, 2, 0)
         tap_weights = first.weight.permute(2, 3, 0, 1).flatten(0, 2)
         return from_positions, taps_inside, tap_weights
 
     def _decode_with_shortcuts(self, slots: Tensor, weights: list[Tensor], readout: _Weights) -> Tensor:
         from_positions, taps_inside, tap_weights, *later = weights
         *middle, last = _in_pairs(later)
-        _, height, width, hidden = from_positions.shape
+        height, width, hidden = from_positions.shape
         by_tap = linear(slots, tap_weights).unflatten(1, (-1, hidden))
         from_slots = (taps_inside @ by_tap).unflatten(1, (height, width))
-        x = (from_slots + from_positions).relu_().permute(0, 3, 1, 2)
+        x = bias_relu(from_slots, from_positions).permute(0, 3, 1, 2)
         for index, layer in enumerate(middle, start=1):
             x = self._convolve(index, x, layer.weight, layer.bias, relu=True)
         x = self._convolve(-1, x, last.weight, None)
@@ -214,10 +229,9 @@ class BroadcastDecoder(MixtureDecoder):
 
     def _convolve(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
         """The convolution of layer `index`, with weights from `shared`."""
-        conv = cast(Conv, self.convs[index])
-        if isinstance(conv, DoublingConv) and self._is_mirrored:
-            return doubling_conv(x, weight, bias, relu, late=not conv.late)
-        return conv.convolve(x, weight, bias, relu)
+        if self.strides[index] == 2 and not x.is_cpu:
+            return transposed_conv(x, weight, bias, relu)
+        return cast(Conv, self.convs[index]).convolve(x, weight, bias, relu)
 
 
 def _has_usual_padding(conv: nn.Conv2d | nn.ConvTranspose2d, stride: int) -> bool:

@@ -180,11 +180,14 @@ class MixtureDecoder(nn.Module):
         frame_count = len(rows) // slot_count
         max_rows = _CHUNK_PIXELS["cpu" if slots.is_cpu else "other"] // self.size**2
         max_rows = min(max_rows, math.ceil(frame_count / min_chunks) * slot_count)
+        full_chunks = _group_frames([slot_count] * frame_count, slot_count, max_rows)
         if present is None or present.all():
-            return rows, _group_frames([slot_count] * frame_count, slot_count, max_rows)
+            return rows, full_chunks
         chunks = _group_frames(present.sum(dim=1).tolist(), slot_count, max_rows)
         if not slots.is_cpu:
-            chunks = [chunk._replace(size=_padded_size(chunk, max_rows)) for chunk in chunks]
+            chunks = [_padded(chunk, max(max_rows, slot_count)) for chunk in chunks]
+            if sum(chunk.size for chunk in chunks) > len(rows):  # too few are absent to pay for the padding
+                chunks = full_chunks
         return _without_absent(rows, present, chunks)
 
     def _decode_chunks(self, slots: Tensor, absent: Tensor | None, outputs: int) -> Iterator[Tensor]:
@@ -231,12 +234,10 @@ def _group_frames(rows_by_frame: list[int], slot_count: int, max_rows: int) -> l
     return chunks
 
 
-def _padded_size(chunk: _Chunk, max_rows: int) -> int:
-    """The chunk's size, rounded up to one of a few. It is never more than all the slots of its frames."""
-    limit = max(max_rows, chunk.slot_count)
-    step = math.ceil(limit / _PADDED_SIZES)
-    all_slots = (chunk.frames.stop - chunk.frames.start) * chunk.slot_count
-    return min(math.ceil(chunk.size / step) * step, limit, all_slots)
+def _padded(chunk: _Chunk, max_size: int) -> _Chunk:
+    """The chunk, with its size rounded up to one of `_PADDED_SIZES` that go up to `max_size`."""
+    step = math.ceil(max_size / _PADDED_SIZES)
+    return chunk._replace(size=min(math.ceil(chunk.size / step) * step, max_size))
 
 
 def _without_absent(rows: Tensor, present: Tensor, chunks: list[_Chunk]) -> tuple[Tensor, list[_Chunk]]:
@@ -256,8 +257,8 @@ def _without_absent(rows: Tensor, present: Tensor, chunks: list[_Chunk]) -> tupl
     indices = [torch.cat(decoded), *sources]
     decoded_rows, *sent_sources = _send(torch.cat(indices), rows.device).split([len(x) for x in indices])
     with_sources = [
-        chunk if present[chunk.frames].all() else chunk._replace(sources=chunk_sources)
-        for chunk, chunk_sources in zip(chunks, sent_sources, strict=True)
+        chunk if chunk.size == len(own) and present[chunk.frames].all() else chunk._replace(sources=own)
+        for chunk, own in zip(chunks, sent_sources, strict=True)
     ]
     return rows.index_select(0, decoded_rows), with_sources
 

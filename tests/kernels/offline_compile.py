@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
+from statm_kernels.ops.convolution import triton_backend as bias_relu
+from statm_kernels.ops.group_norm import triton_backend as group_norm
 from statm_kernels.ops.ragged import arguments as ragged_arguments
 from statm_kernels.ops.ragged import triton_backend as ragged
 from statm_kernels.ops.readout import triton_backend as readout
@@ -155,7 +157,21 @@ def readout_choices():
         yield from (((dtype, width), launch.variant()) for launch in (kernels.forward_launch, kernels.backward_launch))
 
 
+def image_choices():
+    for dtype in (torch.float32, torch.bfloat16):
+        x, vector = torch.empty(2, 8, 8, 64, dtype=dtype), torch.empty(64)
+        relu = bias_relu.Kernels(bias_relu.Inputs(x, vector.to(dtype)), (), True)
+        found = [relu.forward_launch, relu.backward_launch]
+        for residual in (None, x):
+            norm = group_norm.Kernels(
+                group_norm.Inputs(x, vector, vector, residual), group_norm.Options(32, 1e-6, True), True
+            )
+            found += [norm.moments_launch, norm.forward_launch, norm.grad_sums_launch, norm.backward_launch]
+        yield from ((dtype, launch.variant()) for launch in found)
+
+
 GROUPS = {
+    "after a convolution": image_choices,
     "readout": readout_choices,
     "ragged attention": ragged_choices,
     "block": block_choices,

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -11,6 +12,10 @@ from statm_kernels.ops.convolution.op import conv, doubling_conv
 from statm_kernels.ops.group_norm.op import group_norm
 from statm_kernels.ops.readout import rectified_readout
 from tests.support.compare import TOLERANCE, assert_agree, evaluate, evaluate_exactly
+
+_TRITON_MARKS = [pytest.mark.triton, pytest.mark.gpu] if torch.cuda.is_available() else [pytest.mark.triton]
+# For tests of the `backend` or `device` fixture whose op has no other kernels.
+on_triton = pytest.mark.parametrize("backend", [pytest.param("triton", marks=_TRITON_MARKS)], indirect=True)
 
 
 @dataclass(frozen=True)

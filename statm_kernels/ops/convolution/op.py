@@ -1,8 +1,10 @@
 """`conv` and `doubling_conv`, on images [B, C, H, W] that are best stored channels-last.
 
-torch runs them, but for float32 layers on a CPU where our Winograd kernel is faster than oneDNN.
+torch runs them, but for float32 layers on a CPU where our Winograd kernel is faster than oneDNN. On a GPU, a
+bias and a ReLU that follow are one kernel of ours.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from statm_kernels.ops.convolution.bias_relu import bias_relu, fuses_bias_relu
 from statm_kernels.ops.convolution.reference import conv_reference, doubling_conv_reference, subpixel_conv_reference
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
@@ -73,7 +76,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1,
     `weight` is [outputs, inputs, k, k]. An odd pixel of padding goes to the bottom and right.
     """
     if not (stride == 1 and weight.shape[2] in (3, 5) and _suits_winograd(x, weight)):
-        return conv_reference(x, weight, bias, stride, relu)
+        return _finish(lambda bias: conv_reference(x, weight, bias, stride, relu=False), x, bias, relu)
     (out,) = OP((x, weight, bias), Options(scale=1, relu=relu))
     return out
 
@@ -85,9 +88,11 @@ def doubling_conv(
 
     Input pixel i is centred on output 2i + 1 if `late`, as in Flax; otherwise on 2i, as with torch's usual padding.
     """
-    if late and not x.is_cpu:
+    if not x.is_cpu:
         # The reference's empty sixth tap costs 44% more arithmetic. In a mirror, late is early, which needs none.
-        return mirror(doubling_conv_reference(mirror(x), mirror(weight), bias, relu, late=False))
+        if late:
+            return mirror(transposed_conv(mirror(x), weight, bias, relu))
+        return transposed_conv(x, mirror(weight), bias, relu)
     if not (_suits_winograd(x, weight) and backend.runs_cpu_kernels(x, weight, bias)):
         return doubling_conv_reference(x, weight, bias, relu, late)
     # Each pixel of a 2x2 block of outputs sees every other tap: four 3x3 kernels.
@@ -96,6 +101,15 @@ def doubling_conv(
     subpixel_bias = None if bias is None else bias.repeat(4)
     (out,) = OP((x, subpixel_weight, subpixel_bias), Options(scale=2, relu=relu))
     return out
+
+
+def transposed_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    """`doubling_conv(x, mirror(weight), bias, relu, late=False)`, which is what torch computes with no flip."""
+
+    def convolve(bias: Tensor | None) -> Tensor:
+        return functional.conv_transpose2d(x, weight.transpose(0, 1), bias, stride=2, padding=2, output_padding=1)
+
+    return _finish(convolve, x, bias, relu)
 
 
 def mirror(x: Tensor) -> Tensor:
@@ -110,6 +124,15 @@ def in_float32_if_faster(x: Tensor) -> AbstractContextManager:
     with compat.autocast_disabled():
         faster = backend.runs_cpu_kernels(x) and not torch.cpu.get_capabilities().get("amx_bf16")
     return torch.autocast("cpu", enabled=not faster, dtype=torch.get_autocast_dtype("cpu"))
+
+
+def _finish(convolve: Callable[[Tensor | None], Tensor], x: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """`convolve(bias)`, which is torch's convolution of `x`, and then a ReLU if asked for."""
+    if not relu:
+        return convolve(bias)
+    if bias is None or not fuses_bias_relu(x) or not x.is_contiguous(memory_format=torch.channels_last):
+        return convolve(bias).relu_()
+    return bias_relu(convolve(None).movedim(1, 3), bias).movedim(3, 1)
 
 
 def _suits_winograd(x: Tensor, weight: Tensor) -> bool:

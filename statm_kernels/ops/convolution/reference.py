@@ -32,3 +32,8 @@ def subpixel_conv_reference(x: Tensor, weight: Tensor, bias: Tensor | None, scal
         return out
     by_channel = out.unflatten(1, (scale * scale, -1)).transpose(1, 2).flatten(1, 2)
     return functional.pixel_shuffle(by_channel, scale)
+
+
+def bias_relu_reference(x: Tensor, bias: Tensor) -> Tensor:
+    """The arguments are those of `bias_relu`."""
+    return (x + bias).relu_()

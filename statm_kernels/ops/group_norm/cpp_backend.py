@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from statm_kernels import _cpu
-from statm_kernels.ops.group_norm.op import OP, Inputs, Options
+from statm_kernels.ops.group_norm.fused import Inputs, Options
+from statm_kernels.ops.group_norm.op import OP
 
 
 class Kernels:

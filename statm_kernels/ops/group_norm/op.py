@@ -1,39 +1,21 @@
 """`group_norm`: a group norm with the sum and the ReLU that follow it in a ResNet.
 
 For float32 on a CPU it is one C++ kernel, which is as fast as torch's channels-last one and as accurate as its
-contiguous one.
+contiguous one. On a GPU it is the op in `fused.py`.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from statm_kernels.ops.group_norm.fused import Inputs, Options, fused_group_norm
 from statm_kernels.ops.group_norm.reference import group_norm_reference, in_safe_layout
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.cpu_shortcut import CpuShortcut
 from statm_kernels.runtime.unmodified import is_unmodified_with_bias
 
 
-class Inputs(NamedTuple):
-    """The tensors of `group_norm_reference`."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor
-    residual: Tensor | None
-
-
-class Options(NamedTuple):
-    """The other arguments of `group_norm_reference`."""
-
-    groups: int
-    eps: float
-    relu: bool
-
-
 class GroupNormOp(CpuShortcut[Inputs, Options]):
-    """The op behind `group_norm`."""
+    """The op behind `group_norm` on a CPU."""
 
     name = "cpu_group_norm"
     inputs_type = Inputs
@@ -80,8 +62,14 @@ OP = GroupNormOp()
 
 
 def group_norm(norm: nn.GroupNorm, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`norm(x) + residual` for images [B, C, H, W], and then a ReLU if asked for."""
+    """`norm(x) + residual` for images [B, C, H, W], and then a ReLU if asked for.
+
+    On a GPU an unmodified norm keeps the dtype of `x`, under autocast too.
+    """
     if is_unmodified_with_bias(norm, nn.GroupNorm):
+        is_like_x = residual is None or (residual.shape == x.shape and residual.dtype == x.dtype)
+        if x.is_cuda and x.ndim == 4 and is_like_x:
+            return fused_group_norm(x, norm.weight, norm.bias, residual, norm.num_groups, norm.eps, relu)
         if not x.is_cpu or torch.compiler.is_compiling():
             return group_norm_reference(x, norm.weight, norm.bias, residual, norm.num_groups, norm.eps, relu)
         (out,) = OP((x, norm.weight, norm.bias, residual), (norm.num_groups, norm.eps, relu))

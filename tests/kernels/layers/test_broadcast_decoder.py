@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from statm_kernels import BroadcastDecoder, use_backend
 from statm_kernels.diagnostics.machine import peak_bytes
@@ -66,6 +69,66 @@ def test_absent_slots_are_not_decoded(monkeypatch):
     monkeypatch.setattr(decoder, "decode", lambda slots, *rest: sizes.append(len(slots)) or decode(slots, *rest))
     decoder(torch.randn(3, 2, 4, 6), ABSENT)
     assert sizes == [6, 4, 6]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("style", ["flax", "torch"])
+@pytest.mark.parametrize("strides", [(2, 2, 1), (1, 2), (2,), (1, 1)], ids=str)
+def test_a_gpu_decodes_as_a_cpu_does(style, strides):
+    decoder = smooth(BroadcastDecoder(6, 8, 2, 16, strides, style))
+    slots, target = torch.randn(3, 2, 4, 6), torch.rand(3, 2, 2, 8, 8)
+
+    def results(device, dtype):
+        layer = copy.deepcopy(decoder).to(device, dtype)
+        leaf = slots.to(device, dtype).requires_grad_()
+        total, _ = layer.squared_error(leaf, target.to(device, dtype), ABSENT)
+        found = gradients(total, layer, leaf) | {"image": layer(leaf, ABSENT)[1]}
+        return {name: x.cpu() for name, x in found.items()}
+
+    with use_backend("reference"):
+        expected = results("cpu", torch.float64)
+    assert_agree(results("cuda", torch.float32), expected, 1e-4)
+
+
+@pytest.mark.gpu
+def test_absent_on_the_cpu_costs_no_sync():
+    decoder = BroadcastDecoder(6, 8, 2, 16).cuda()
+    slots, target = torch.randn(3, 2, 4, 6, device="cuda", requires_grad=True), torch.rand(3, 2, 2, 8, 8).cuda()
+    expected, _ = decoder.squared_error(slots, target, ABSENT.cuda())
+    expected.backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        total, _ = decoder.squared_error(slots, target, ABSENT)
+        total.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(total, expected)
+
+
+@pytest.mark.gpu
+def test_chunks_on_a_gpu_come_in_few_sizes(monkeypatch):
+    monkeypatch.setitem(mixture._CHUNK_PIXELS, "other", 128 * 8 * 8)
+    decoder, sizes = BroadcastDecoder(6, 8, hidden=4).cuda(), []
+    monkeypatch.setattr(
+        decoder, "decode", lambda slots, *_: sizes.append(len(slots)) or slots.new_zeros(len(slots), 1, 64)
+    )
+    slots = torch.randn(8, 6, 11, 6, device="cuda")
+    for _ in range(20):
+        decoder.labels(slots, torch.arange(11) > torch.randint(2, 10, (8, 1, 1)))
+    assert set(sizes) <= set(range(16, 129, 16))
+    assert sum(sizes) < 20 * slots.shape[:3].numel()
+
+    sizes.clear()
+    one_absent = torch.arange(8 * 6 * 11).view(8, 6, 11) == 5
+    decoder.labels(slots, one_absent)
+    assert sizes == [121] * 4 + [44]  # padding would cost more than all slots
+
+
+@pytest.mark.parametrize("style", ["flax", "torch"])
+def test_off_a_cpu_a_doubling_layer_has_25_taps(style):
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        BroadcastDecoder(6, 8, hidden=16, strides=(2,), style=style).convs[0](torch.empty(1, 6, 4, 4))
+    assert counter.get_total_flops() == 2 * 25 * 6 * 16 * 4 * 4
 
 
 def test_an_ordinary_decoder_can_be_taken_over():

@@ -3,9 +3,10 @@ import torch
 from torch.nn import functional
 
 from statm_kernels import use_backend
+from statm_kernels.ops.convolution.bias_relu import OP as BIAS_RELU
 from statm_kernels.ops.convolution.op import doubling_conv
-from tests.support.compare import assert_agree, evaluate
-from tests.support.image_cases import Convolution
+from tests.support.compare import TOLERANCE, assert_agree, evaluate, evaluate_exactly
+from tests.support.image_cases import Convolution, on_triton
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -43,3 +44,57 @@ def test_second_derivatives(form):
     got = second()
     with use_backend("reference"):
         assert_agree(got, second(), 1e-4)
+
+
+def fused_bias_relu(x, bias):
+    return BIAS_RELU((x, bias), ())[0]
+
+
+def bias_relu_arguments(rows, columns, dtype, device):
+    shapes = {"x": (*rows, *columns), "bias": columns}
+    return {name: torch.randn(shape, device=device).to(dtype).requires_grad_() for name, shape in shapes.items()}
+
+
+@on_triton
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"),
+    [
+        ((2, 7, 5), (64,), torch.bfloat16),
+        ((3,), (2, 3, 16), torch.float32),
+        ((67,), (21,), torch.float16),
+        ((0,), (64,), torch.float32),
+    ],
+    ids=str,
+)
+def test_the_fused_bias_and_relu_match_float64(device, rows, columns, dtype):
+    arguments = bias_relu_arguments(rows, columns, dtype, device)
+    got = evaluate(arguments, fused_bias_relu)
+    assert_agree(got, evaluate_exactly(arguments, fused_bias_relu), TOLERANCE[dtype])
+    with torch.no_grad():
+        assert torch.equal(fused_bias_relu(**arguments), got["out 0"])
+
+
+@on_triton
+@pytest.mark.private_api
+def test_the_fused_relu_saves_only_bits_and_has_second_derivatives(device):
+    arguments = bias_relu_arguments((3,), (5, 8), torch.float32, device)
+    saved = fused_bias_relu(**arguments).grad_fn.saved_tensors
+    assert [(x.shape, x.dtype) for x in saved] == [((3, 2), torch.int32)]
+
+    def first_derivatives(x, bias):
+        return torch.autograd.grad(fused_bias_relu(x, bias).square().sum(), (x, bias), create_graph=True)
+
+    assert_agree(evaluate(arguments, first_derivatives), evaluate_exactly(arguments, first_derivatives), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["5x5", "late", "early"])
+def test_a_gpu_convolves_as_a_cpu_does(form):
+    case = Convolution(form)
+    arguments = case.arguments()
+
+    def on_gpu(x, weight, bias, relu):
+        x = x.cuda().contiguous(memory_format=torch.channels_last)
+        return case.op(x=x, weight=weight.cuda(), bias=bias.cuda(), relu=relu).cpu()
+
+    assert_agree(evaluate(arguments, on_gpu), evaluate_exactly(arguments, case.op), 1e-4)
