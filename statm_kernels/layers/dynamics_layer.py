@@ -49,12 +49,12 @@ class DynamicsLayer(nn.Module):
         return self.attention.remember(self.norm(frame), memory)
 
     def is_fusable(self, dim: int, mlp_dim: int) -> bool:
-        """Whether its parts are unmodified, have these sizes, and drop nothing."""
+        """Whether its parts are unmodified, and have these sizes."""
         attention = self.attention
         return (
             is_unmodified(self.dropout, nn.Dropout)
-            and not (self.dropout.training and self.dropout.p)
-            and not (attention.training and attention.dropout)
+            and 0 <= self.dropout.p <= 1
+            and 0 <= attention.dropout <= 1
             and attention.temporal == "cs"
             and attention.head_dim <= MAX_HEAD_DIM
             and is_fusable_linear(attention.in_proj, dim, 6 * dim)
@@ -66,13 +66,10 @@ class DynamicsLayer(nn.Module):
             and _is_fusable_norm(self.mlp_norm, dim)
         )
 
-    def fused_weights(self, codes: Tensor | None) -> LayerWeights:
+    def fused_weights(self) -> LayerWeights:
         """The tensors of a layer that `is_fusable`, as the rollout op takes them."""
         attention = self.attention
-        age_keys, age_values = (None, None) if codes is None else attention.age_tables(codes)
         return LayerWeights(
-            age_keys=age_keys,
-            age_values=age_values,
             norm_weight=self.norm.weight,
             norm_bias=self.norm.bias,
             in_weight=attention.in_proj.weight,
@@ -91,7 +88,13 @@ class DynamicsLayer(nn.Module):
 
     def fused_options(self) -> LayerOptions:
         """What the rollout op needs beside `fused_weights`."""
-        return LayerOptions(heads=self.attention.heads, norm_eps=self.norm.eps, mlp_norm_eps=self.mlp_norm.eps)
+        return LayerOptions(
+            heads=self.attention.heads,
+            norm_eps=self.norm.eps,
+            mlp_norm_eps=self.mlp_norm.eps,
+            attention_dropout=float(self.attention.dropout) if self.attention.training else 0.0,
+            dropout=float(self.dropout.p) if self.dropout.training else 0.0,
+        )
 
 
 def is_fusable_linear(layer: nn.Module, inputs: int, outputs: int) -> bool:

@@ -13,12 +13,10 @@ from statm_kernels.layers.dynamics_layer import DynamicsLayer, is_fusable_linear
 from statm_kernels.layers.linear import Linear
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
-from statm_kernels.ops.dynamics_rollout.arguments import Ends, Options
+from statm_kernels.ops.dynamics_rollout.arguments import Ends, Inputs, Options, draw_seeds
 from statm_kernels.ops.dynamics_rollout.op import OP as ROLLOUT
-from statm_kernels.ops.time_space.op import MAX_SLOTS
-from statm_kernels.runtime.backend import runs_cpu_kernels
 from statm_kernels.runtime.checks import expect_positive, expect_shape
-from statm_kernels.runtime.op import any_needs_grad
+from statm_kernels.runtime.layout_cache import autocast_dtype
 from statm_kernels.runtime.unmodified import is_unmodified, only_hooks_differ
 
 # One for each layer. None starts a clip.
@@ -96,21 +94,27 @@ class STATMDynamics(nn.Module):
             return self._rollout_step_by_step(clip, steps)
         clip = clip[:, -self.capacity :]
         codes = self._codes(clip)
-        if self._runs_fused(clip):
-            return self._fused_rollout(clip, steps, codes)
+        predicted = self._fused_rollout(clip, steps, codes)
+        if predicted is not None:
+            return predicted
         # The earlier frames' predictions are not wanted, so these frames only go into the memories.
         memory = [None if torch.is_grad_enabled() else RingMemory(self.capacity).stream() for _ in self.layers]
         for frame in self.embed(clip[:, :-1]).unbind(1):
             memory = [layer.remember(frame, ring) for layer, ring in zip(self.layers, memory, strict=True)]
         return _feed_back(partial(self._step, codes=codes), clip[:, -1], memory, steps)
 
-    def _fused_rollout(self, clip: Tensor, steps: int, codes: Tensor | None) -> Tensor:
-        """`rollout` as one op."""
-        tensors: list[Tensor | None] = [*Ends(clip, self.embed.weight, self.embed.bias, self.out.weight, self.out.bias)]
-        for layer in self.layers:
-            tensors += layer.fused_weights(codes)
-        options = Options(steps, self.capacity, layers=tuple(layer.fused_options() for layer in self.layers))
-        (predicted,) = ROLLOUT(tensors, options)
+    def _fused_rollout(self, clip: Tensor, steps: int, codes: Tensor | None) -> Tensor | None:
+        """`rollout` as one op, or None if a part is edited or the op has no kernels for this call."""
+        if not ROLLOUT.may_have_kernels(clip) or not self._has_fusable_parts():
+            return None
+        layer_options = tuple(layer.fused_options() for layer in self.layers)
+        options = Options(steps, self.capacity, layer_options, autocast_dtype(clip.device.type))
+        ends = Ends(clip, codes, None, self.embed.weight, self.embed.bias, self.out.weight, self.out.bias)
+        weights = [weight for layer in self.layers for weight in layer.fused_weights()]
+        if not ROLLOUT.has_kernels(Inputs(*ends, *weights), options):
+            return None
+        ends = ends._replace(seeds=draw_seeds(options, clip.device))
+        (predicted,) = ROLLOUT([*ends, *weights], options)
         return predicted
 
     def _rollout_step_by_step(self, clip: Tensor, steps: int) -> Tensor:
@@ -143,19 +147,13 @@ class STATMDynamics(nn.Module):
         )
         return unmodified and len({layer.attention.capacity for layer in self.layers}) == 1
 
-    def _runs_fused(self, clip: Tensor) -> bool:
-        """Whether this is inference on a CPU, with no part edited. The layers themselves are known to be unmodified."""
-        if not runs_cpu_kernels(clip) or clip.shape[2] > MAX_SLOTS:
-            return False
-        weights = list(self.parameters())
-        if not runs_cpu_kernels(*weights) or any_needs_grad([clip, *weights]):
-            return False
+    def _has_fusable_parts(self) -> bool:
+        """Whether no part is edited. The layers themselves are known to be unmodified."""
         mlp_dim = getattr(self.layers[0].up, "out_features", 0)
         return (
             is_fusable_linear(self.embed, self.slot_dim, self.dim)
             and is_fusable_linear(self.out, self.dim, self.slot_dim)
             and all(layer.is_fusable(self.dim, mlp_dim) for layer in self.layers)
-            and all(weight.is_contiguous() for weight in weights)
         )
 
 

@@ -1,1 +1,1 @@
-"""A whole rollout of `STATMDynamics` on a CPU."""
+"""A whole rollout of `STATMDynamics`."""

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from statm_kernels import _cpu
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, LayerOptions, LayerWeights, Options
-from statm_kernels.ops.linear.cpp_backend import prepared_linear
+from statm_kernels.ops.linear.cpp_backend import linear, prepared_linear
 from statm_kernels.ops.time_space import arguments as attention
 from statm_kernels.ops.time_space import cpp_backend as attention_backend
 from statm_kernels.runtime.layout_cache import Tensors
@@ -35,7 +36,9 @@ class _Activations(NamedTuple):
 class _Layer:
     """A layer's calls: `remember[position]` writes the frame into its ring, and `predict` updates `x`."""
 
-    def __init__(self, weights: LayerWeights, options: LayerOptions, capacity: int, buffers: _Activations) -> None:
+    def __init__(
+        self, weights: LayerWeights, options: LayerOptions, codes: Tensor | None, capacity: int, buffers: _Activations
+    ) -> None:
         rows, dim = buffers.x.shape
         batch = len(buffers.counts)
         by_head = (batch, rows // batch, -1, options.heads, dim // options.heads)
@@ -51,7 +54,10 @@ class _Layer:
 
         q, k, v, q_time = buffers.packed.view(by_head).unbind(2)
         keys, values = ring.view(capacity, *by_head).transpose(0, 1).unbind(3)
-        inputs = attention.Inputs(q_time, keys, values, q, k, v, weights.age_keys, weights.age_values, buffers.counts)
+        age_keys, age_values = None, None
+        if codes is not None:
+            age_keys, age_values = _ages(codes, memory_weight, memory_bias).view(capacity, *by_head[2:]).unbind(1)
+        inputs = attention.Inputs(q_time, keys, values, q, k, v, age_keys, age_values, buffers.counts)
         outputs = [buffers.time.view(q.shape), buffers.space.view(q.shape)]
         kernels = attention_backend.Kernels(inputs, attention.Options(separate=True), training=False)
         x = buffers.x
@@ -65,6 +71,12 @@ class _Layer:
             prepared_linear(buffers.normed, weights.up_weight, weights.up_bias, buffers.hidden, relu=True),
             prepared_linear(buffers.hidden, weights.down_weight, weights.down_bias, x, accumulate=True),
         ]
+
+
+def _ages(codes: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """What each age adds to a key and a value, [capacity, 2 dim], rounded as in a step of the layers themselves."""
+    projected = linear(functional.pad(codes, (0, 0, 0, 1)), weight, bias)
+    return projected[:-1] - projected[-1]
 
 
 def _prepared_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, buffers: _Activations) -> Call:
@@ -85,11 +97,11 @@ class Kernels:
     def forward(self, tensors: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
         inputs = Inputs(*tensors)
         ends = inputs.ends
-        steps, capacity, layer_options = self._options
+        steps, capacity, layer_options, _ = self._options
         batch, frames, slots, slot_dim = ends.clip.shape
         buffers = _allocate(inputs)
         layers = [
-            _Layer(weights, options, capacity, buffers)
+            _Layer(weights, options, ends.codes, capacity, buffers)
             for weights, options in zip(inputs.layers, layer_options, strict=True)
         ]
 

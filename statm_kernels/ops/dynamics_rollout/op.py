@@ -1,16 +1,28 @@
-"""All steps of `STATMDynamics.rollout` as one op, for inference on a CPU.
+"""All steps of `STATMDynamics.rollout` as one op.
 
-At a batch of one, the layers' own Python would take three times as long as their arithmetic.
+Called layer by layer, a rollout costs what its Python and its launches cost. A CPU has kernels for inference, and a GPU
+for training too.
 """
 
-import torch
+from collections.abc import Sequence
 
-from statm_kernels.ops.dynamics_rollout.arguments import Inputs, Options
+import torch
+from torch import Tensor, nn
+
+from statm_kernels.ops.dynamics_rollout.activations import activation_buffers
+from statm_kernels.ops.dynamics_rollout.arguments import Inputs, Options, output_dtype
 from statm_kernels.ops.dynamics_rollout.reference import rollout_reference
+from statm_kernels.ops.dynamics_rollout.sizes import sizes_of
 from statm_kernels.ops.time_space.op import MAX_SLOTS
+from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.cpu_shortcut import CpuShortcut
-from statm_kernels.runtime.op import any_needs_grad
+from statm_kernels.runtime.fused_op import KERNEL_DTYPES
+from statm_kernels.runtime.layout_cache import Tensors
+from statm_kernels.runtime.op import any_needs_grad, beyond_kernels
+
+# A GPU's norm holds a whole row in registers.
+_MAX_GPU_DIM = 8192
 
 
 class RolloutOp(CpuShortcut[Inputs, Options]):
@@ -22,17 +34,68 @@ class RolloutOp(CpuShortcut[Inputs, Options]):
     name = "dynamics_rollout"
     inputs_type = Inputs
     options_type = Options
+    kernels = backend.KERNEL_BACKENDS
     reference = staticmethod(rollout_reference)
 
+    def may_have_kernels(self, clip: Tensor) -> bool:
+        """What the clip alone says of `has_kernels`, which spares a caller gathering the weights."""
+        if torch.compiler.is_compiling() or not compat.may_skip_dispatcher():
+            return False
+        return backend.select_backend(clip.device) != "reference"
+
+    def has_kernels(self, inputs: Inputs, options: Options) -> bool:
+        """Whether this call would run kernels. If not, calling the layers is faster than the reference."""
+        return self.select_backend(inputs, options) != "reference"
+
+    def select_backend(self, inputs: Inputs, options: Options, request: str | None = None) -> str:
+        if not self.may_have_kernels(inputs.ends.clip) or self.unsupported_reason(inputs, options) is not None:
+            return "reference"
+        floats = [x for x in inputs if x is not None and x.is_floating_point()]
+        if backend.select_backend(inputs.ends.clip.device) == "triton":
+            return "triton" if _suits_triton(floats, inputs, options) else "reference"
+        is_inference = not any_needs_grad(floats) and not options.drops
+        return "cpp" if is_inference and backend.runs_cpu_kernels(*floats) else "reference"
+
     def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
-        if any_needs_grad(inputs):
-            return "the rollout's kernels have no backward pass"
-        _, _, slots, _ = inputs.ends.clip.shape
-        return f"the rollout's kernels take at most {MAX_SLOTS} slots" if slots > MAX_SLOTS else None
+        _, frames, slots, _ = inputs.ends.clip.shape
+        if slots > MAX_SLOTS:
+            return f"the rollout's kernels take at most {MAX_SLOTS} slots"
+        if frames > options.capacity:
+            return "the clip has frames that no step remembers"
+        is_dense = all(x is None or x.is_contiguous() for x in inputs[1:])
+        return None if is_dense else "a weight would have to be copied"
 
     def outputs(self, inputs: Inputs, options: Options) -> list[Buffer]:
         batch, _, slots, slot_dim = inputs.ends.clip.shape
-        return [Buffer((batch, options.steps, slots, slot_dim), torch.float32)]
+        return [Buffer((batch, options.steps, slots, slot_dim), output_dtype(inputs, options))]
+
+    def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
+        sizes = sizes_of(inputs, options)
+        return activation_buffers(sizes, positions=sizes.burn_in + sizes.steps, kept_steps=sizes.steps)
+
+    def run_reference(self, inputs: Tensors, options: Options) -> list[Tensor]:
+        """The reference, accumulating in float32 or better as the kernels do."""
+        dtype = output_dtype(Inputs(*inputs), options)
+        accumulate_dtype = torch.promote_types(dtype, torch.float32)
+        with compat.autocast_disabled():
+            precise = (x.to(accumulate_dtype) if x is not None and x.is_floating_point() else x for x in inputs)
+            return [out.to(dtype) for out in self.reference(Inputs(*precise), options)]
+
+    def needs_reference_grads(self, grad_outputs: Sequence[Tensor]) -> bool:
+        return torch.compiler.is_compiling() or beyond_kernels(grad_outputs)
+
+
+def _suits_triton(floats: list[Tensor], inputs: Inputs, options: Options) -> bool:
+    """Whether the layers are all alike, and the tensors are plain ones that torch's own layers would take together."""
+    clip = inputs.ends.clip
+    dtypes = {x.dtype for x in floats}
+    return (
+        len(set(options.layers)) == 1
+        and len(inputs.ends.embed_weight) <= _MAX_GPU_DIM
+        and dtypes <= set(KERNEL_DTYPES)
+        and (len(dtypes) == 1 or options.autocast is not None)
+        and all(type(x) in (Tensor, nn.Parameter) and x.device == clip.device and x.numel() > 0 for x in floats)
+    )
 
 
 OP = RolloutOp()

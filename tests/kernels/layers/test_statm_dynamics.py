@@ -52,7 +52,7 @@ def test_rollouts_and_steps_follow_the_formula(backend, device, frames, ages):
 @pytest.mark.private_api
 def test_the_fused_rollout_at_wider_sizes(batch, slots):
     model, clip = scrambled(slot_dim=70, dim=66, mlp_dim=131), torch.randn(batch, 4, slots, 70)
-    assert model._runs_fused(clip)
+    assert model._fused_rollout(clip[:, 1:], 1, None) is not None
     assert_agree({0: model.rollout(clip, 5)}, {0: by_the_formula(model.double(), clip.double(), 5)}, 2e-5)
 
 
