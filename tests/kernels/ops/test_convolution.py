@@ -78,8 +78,8 @@ def test_the_fused_bias_and_relu_match_float64(device, rows, columns, dtype):
 @pytest.mark.private_api
 def test_the_fused_relu_saves_only_bits_and_has_second_derivatives(device):
     arguments = bias_relu_arguments((3,), (5, 8), torch.float32, device)
-    saved = fused_bias_relu(**arguments).grad_fn.saved_tensors
-    assert [(x.shape, x.dtype) for x in saved] == [((3, 2), torch.int32)]
+    out = fused_bias_relu(**arguments)
+    assert [(x.shape, x.dtype) for x in out.grad_fn.saved_tensors] == [((3, 2), torch.int32)]
 
     def first_derivatives(x, bias):
         return torch.autograd.grad(fused_bias_relu(x, bias).square().sum(), (x, bias), create_graph=True)
