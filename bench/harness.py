@@ -19,6 +19,7 @@ from bench.suites import SUITES
 from statm_kernels.diagnostics.machine import copy_bandwidth, environment, matmul_rate, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.runtime import compat
+from statm_models.util.precision import float32_math
 
 _BYTES_PER_WORKER = 5 << 30
 _CPU_WORKERS = 2  # the largest case needs 8 GB in each
@@ -42,7 +43,7 @@ def run(
         compiled=compiled,
         date=datetime.date.today().isoformat(),
         copy_bytes_per_second=copy_bandwidth(device, 1 << (20 if toy else 30)),
-        matmul_flops_per_second={dtype: matmul_rate(device, dtype, small=toy) for dtype in dtypes},
+        matmul_flops_per_second={dtype: _matmul_rate(device, dtype, small=toy) for dtype in dtypes},
         cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else None,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,6 +54,15 @@ def run(
             print(json.dumps(rows[-1]), file=file, flush=True)
             print(f"{name} {index}/{len(todo)}", *row["case"].values(), row.get("error", ""), flush=True)
     return rows
+
+
+def _tensor_dtype(dtype: str) -> str:
+    return "float32" if dtype == "tf32" else dtype
+
+
+def _matmul_rate(device: torch.device, dtype: str, small: bool) -> float:
+    with float32_math(tf32=dtype == "tf32"):
+        return matmul_rate(device, _tensor_dtype(dtype), small)
 
 
 def _worker_count(cases: int, device: torch.device, compiled: bool) -> int:
@@ -100,7 +110,9 @@ def _attempt(name: str, case: Case, device: torch.device, compiled: bool, deadli
         raise TimeoutError("the time allowed was used up")
     try:
         action = _measure if timed else _warm_up
-        return action(SUITES[name].contest(case, device, compiled), device)
+        with float32_math(tf32=case["dtype"] == "tf32"):
+            contest = SUITES[name].contest(case | {"dtype": _tensor_dtype(case["dtype"])}, device, compiled)
+            return action(contest, device)
     except Exception as error:  # the compiler's errors do not all survive pickling
         raise RuntimeError(f"{type(error).__name__}: {error}") from None
     finally:
@@ -128,6 +140,7 @@ def _measure(contest: Contest, device: torch.device) -> Row:
     )
     on_gpu = device.type == "cuda"
     for mode in ("eager", "graph") if on_gpu else ("eager",):
+        gc.collect()  # compiling leaves autograd graphs in cycles, whose stream would spoil a capture
         graphed = contest.calls.keys() - contest.ungraphed if mode == "graph" else ()
         timings = time_interleaved(contest.calls, device, graphs=graphed, seconds=0.02 if on_gpu else 0.08)
         row["microseconds"][mode] = {form: round(timing.seconds * 1e6, 2) for form, timing in timings.items()}

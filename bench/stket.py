@@ -18,6 +18,7 @@ from statm_kernels.runtime import compat
 from statm_models import Detections, create
 from statm_models.families.stket.config import UNION_SIDE, STKETConfig
 from statm_models.metrics.recall import Graph, Recall
+from statm_models.util.precision import float32_math
 
 # The size of Action Genome's test split.
 TEST_VIDEOS = 1750
@@ -103,6 +104,7 @@ def gigaflop(call: Call) -> float:
     return round(recorder.flops / 1e9, 1)
 
 
+@float32_math(tf32=False)
 def model_figures(device: torch.device) -> dict[str, object]:
     """The arithmetic and the time of inference and of a training step, on the example video."""
     model = create("stket").to(device).eval()

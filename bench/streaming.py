@@ -10,6 +10,7 @@ import torch
 
 from statm_kernels import STATM, RingMemory
 from statm_kernels.diagnostics.machine import default_device, environment
+from statm_models.util.precision import float32_math
 
 
 class Tenth(NamedTuple):
@@ -26,6 +27,7 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 @torch.no_grad()
+@float32_math(tf32=False)
 def stream(frames: int, batch: int, device: torch.device) -> list[Tenth]:
     """Run the block on its own output for `frames` steps, and measure each tenth of them."""
     block = STATM().to(device)

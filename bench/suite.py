@@ -39,6 +39,8 @@ class Suite:
     groups: tuple[str, ...]  # the keys of a case by which results are averaged
 
 
-def dtypes_for(device: torch.device) -> tuple[str, ...]:
-    """The names of the dtypes to measure on `device`. The last is the one that training uses there."""
-    return ("float32", "bfloat16") if device.type == "cuda" else ("float32",)
+def dtypes_for(device: torch.device, size: Size) -> tuple[str, ...]:
+    """The names of the dtypes to measure. The harness runs a "tf32" case as float32, with TF32 on for every form."""
+    if device.type != "cuda":
+        return ("float32",)
+    return {"toy": ("tf32",), "short": ("tf32", "bfloat16"), "full": ("float32", "tf32", "bfloat16")}[size]

@@ -10,11 +10,13 @@ import torch
 from bench.suites.model import OBJECTS, ObjectCounts, boxes_for
 from statm_kernels.diagnostics.machine import default_device, environment, peak_bytes
 from statm_models import create
+from statm_models.util.precision import float32_math
 
 FRAMES = 24
 
 
 @torch.no_grad()
+@float32_math(tf32=False)
 def measure(
     preset: str, objects: ObjectCounts, videos: int, batch: int, frames: int, device: torch.device
 ) -> dict[str, str | float]:

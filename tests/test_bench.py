@@ -1,14 +1,19 @@
 """The benchmarks run, resume and compare like with like. No test here judges a time."""
 
 import json
+import math
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from bench import harness, report, streaming
+from bench.suite import Contest, Suite
 from bench.suites import SUITES
+from statm_models.registry import FAMILIES
+from statm_models.util.precision import PRECISIONS
 
 CPU = torch.device("cpu")
 
@@ -60,6 +65,36 @@ def test_a_sweep_carries_on_past_failures_and_resumes(tmp_path):
     assert [row["case"] for row in harness.read_rows(path) if "error" not in row] == [row["case"] for row in first]
     with pytest.raises(ValueError, match="another machine, version or set of rivals"):
         harness.run("time_space", CPU, "toy", path, compiled=True)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float32", "ieee"), ("tf32", "tf32"), ("bfloat16", "ieee")])
+def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch):
+    seen = set()
+
+    def contest(case, device, compiled):
+        def call(name):
+            flags = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+            seen.add((name, case["dtype"], *flags))
+
+        return Contest({name: partial(call, name) for name in ("ours", "rival")})
+
+    monkeypatch.setitem(SUITES, "spy", Suite(lambda *_: [], contest, groups=()))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    harness._attempt("spy", {"dtype": dtype}, CPU, False, math.inf, timed=False)
+    tensors = dtype.replace("tf32", "float32")
+    assert seen == {(name, tensors, expected, expected) for name in ("ours", "rival")}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_full_sweep_on_a_gpu_has_each_precision(suite):
+    assert {case["dtype"] for case in SUITES[suite].cases(torch.device("cuda"), "full")} >= set(PRECISIONS)
+
+
+@pytest.mark.parametrize("size", ["toy", "short"])
+def test_every_family_has_a_training_step(size):
+    covered = {case["family"] for case in SUITES["families"].cases(CPU, size)}
+    assert covered == FAMILIES.keys() - {"savi"}
+    assert any(case["work"] == "training" for case in SUITES["model"].cases(CPU, size))
 
 
 def test_streaming_reports_each_tenth():

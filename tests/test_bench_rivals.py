@@ -9,7 +9,7 @@ _cpu = pytest.importorskip("statm_kernels._cpu")
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("suite", ["block", "slot_attention", "ragged", "model", "dynamics"])
+@pytest.mark.parametrize("suite", ["block", "slot_attention", "ragged", "model", "families", "dynamics"])
 def test_no_rival_calls_our_matmul(suite, monkeypatch):
     contests = [SUITES[suite].contest(case, CPU, False) for case in SUITES[suite].cases(CPU, "toy")]
     matmuls = []

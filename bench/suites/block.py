@@ -38,17 +38,17 @@ class Shape(NamedTuple):
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size: each of `WORKS` at each shape."""
-    dtypes = dtypes_for(device)
+    dtypes = dtypes_for(device, size)
     statm_savi = Shape(batch=32, slots=11, qkv=128, mlp=256, dtype=dtypes[-1])
     statm_savi_pp = Shape(batch=32, slots=24, qkv=256, mlp=1024, dtype=dtypes[-1])
     if size == "toy":
-        shapes = [Shape(batch=2, slots=3, qkv=16, mlp=16, dtype="float32")]
+        shapes = [Shape(batch=2, slots=3, qkv=16, mlp=16, dtype=dtypes[-1])]
     elif size == "short":
-        shapes = [statm_savi]
+        shapes = [statm_savi._replace(dtype=dtype) for dtype in dtypes]
     else:
         shapes = [statm_savi._replace(batch=batch, dtype=dtype) for batch, dtype in product((1, 32, 256), dtypes)]
         if device.type == "cuda":
-            shapes.append(statm_savi_pp)
+            shapes += [statm_savi_pp._replace(dtype=dtype) for dtype in dtypes]
     return [{"work": work, "frames": frames} | shape._asdict() for work, frames in WORKS for shape in shapes]
 
 

@@ -17,17 +17,18 @@ from statm_models.tracking.slotformer import SlotFormer
 
 BURN_IN = 6
 STEPS = 42
+TOY_OVERRIDES = {"dim": 16, "heads": 1, "mlp_dim": 16, "layers": 2}
 
 LeanStep = Callable[[SlotFormer, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size."""
+    dtypes = dtypes_for(device, size)
     if size == "toy":
-        return [{"batch": 1, "slots": 2, "steps": 2, "dtype": "float32"}]
-    dtypes = dtypes_for(device)
+        return [{"batch": 1, "slots": 2, "steps": 2, "toy": True, "dtype": dtypes[-1]}]
     if size == "short":
-        return [{"batch": 64, "slots": 7, "steps": STEPS, "dtype": dtypes[-1]}]
+        return [{"batch": 64, "slots": 7, "steps": STEPS, "dtype": dtype} for dtype in dtypes]
     return [
         {"batch": batch, "slots": slots, "steps": STEPS, "dtype": dtype}
         for batch, slots, dtype in product((1, 64), (7, 24), dtypes)
@@ -76,8 +77,9 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     dtype = getattr(torch, case["dtype"])
     steps = case["steps"]
-    ours = create("statm_dynamics", size=None).predictor.to(device, dtype).eval()
-    slotformer = create("slotformer", size=None).predictor.to(device, dtype).eval()
+    overrides = TOY_OVERRIDES if case.get("toy") else {}
+    ours = create("statm_dynamics", size=None, **overrides).predictor.to(device, dtype).eval()
+    slotformer = create("slotformer", size=None, **overrides).predictor.to(device, dtype).eval()
     clip = torch.randn(case["batch"], BURN_IN, case["slots"], 128, dtype=dtype, device=device)
     forms: dict[str, Callable[[Tensor, int], Tensor]] = {
         "ours": ours.rollout,

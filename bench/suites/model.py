@@ -12,6 +12,7 @@ from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from bench.suites.model_rival import PlainSAVi
 from statm_kernels.diagnostics.timing import Call
 from statm_models import create
+from statm_models.families.savi.initial_slots import absent_slots
 
 
 class ObjectCounts(NamedTuple):
@@ -24,7 +25,8 @@ class ObjectCounts(NamedTuple):
 # By model: those of MOVi-A to C, and of MOVi-D and E.
 OBJECTS = {"small": ObjectCounts(3, 10), "pp": ObjectCounts(11, 23)}
 TOY_OBJECTS = ObjectCounts(1, 3)
-TOY_OVERRIDES = {"size": 16, "dim": 16, "decoder_dim": 16, "encoder_layers": ((16, 5, 1),) * 2}
+TOY_OVERRIDES = {"size": 16, "decoder_dim": 16, "encoder_layers": ((16, 5, 2),) * 2}
+TOY_OVERRIDES |= {"dim": 16, "qkv_dim": 16, "corrector_qkv_dim": 16, "mlp_dim": 16}
 FRAMES = 6
 
 
@@ -36,10 +38,11 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         "short": {"small": 32 if gpu else 2},
         "full": {"small": 32 if gpu else 4, "pp": 32 if gpu else 1},
     }[size]
+    dtypes = dtypes_for(device, size)
     slots_in_use = ("all", "movi") if size == "full" else ("movi",)
     return [
-        {"model": model, "work": work, "slots": slots, "batch": batch_by_model[model], "dtype": dtypes_for(device)[-1]}
-        for model, work, slots in product(batch_by_model, ("training", "inference"), slots_in_use)
+        {"model": model, "work": work, "slots": slots, "batch": batch_by_model[model], "dtype": dtype}
+        for model, work, slots, dtype in product(batch_by_model, ("training", "inference"), slots_in_use, dtypes)
     ]
 
 
@@ -70,9 +73,13 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     target = torch.rand(case["batch"], FRAMES, model.decoder.channels, side, side, device=device)
     targets = dict(zip(model.targets, target.split(list(model.targets.values()), dim=2), strict=True))
 
+    host_boxes = boxes.cpu()
+
     def ours() -> Tensor:
-        tracked = model.track(video, boxes)
-        return model.loss(tracked, targets)[0] if training else model.labels(tracked)
+        if not training:
+            return model.labels(model.track(video, boxes))
+        tracked = model.track(video, host_boxes, check_range=False)
+        return model.loss(tracked, targets, absent=absent_slots(host_boxes))[0]
 
     rivals = {"plain": PlainSAVi(model, compiled=False)}
     if compiled:
@@ -100,4 +107,4 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     return Contest(calls, necessary_bytes=video.nbytes, tracks_memory=True, ungraphed=("ours",))
 
 
-SUITE = Suite(cases, contest, groups=("model", "work", "slots"))
+SUITE = Suite(cases, contest, groups=("model", "work", "slots", "dtype"))

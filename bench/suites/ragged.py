@@ -42,10 +42,10 @@ class Padding(NamedTuple):
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size."""
-    dtypes = dtypes_for(device)
+    dtypes = dtypes_for(device, size)
     chosen = {
-        "toy": product(["tkel 2"], [1], ["float32"]),
-        "short": product(["tkel 1", "sta 1"], [32], dtypes[-1:]),
+        "toy": product(["tkel 2"], [1], dtypes),
+        "short": product(["tkel 1", "sta 1"], [32], dtypes),
         "full": product(LAYERS, [1, 8, 64], dtypes),
     }[size]
     return [{"layer": layer, "videos": videos, "dtype": dtype} for layer, videos, dtype in chosen]

@@ -58,9 +58,9 @@ def folded(layer: SlotAttention, slots: Tensor, features: Tensor) -> tuple[Tenso
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size. Each batch meets each shape of features, and the slot counts take turns."""
+    dtypes = dtypes_for(device, size)
     if size == "toy":
-        return [Workload(batch=2, slots=3, positions=20, width=8)._asdict()]
-    dtypes = dtypes_for(device)
+        return [Workload(batch=2, slots=3, positions=20, width=8, dtype=dtypes[-1])._asdict()]
     shapes = [
         Workload(batch, SLOTS[(b + f) % len(SLOTS)], positions, width)
         for b, batch in enumerate(BATCHES)
@@ -68,7 +68,6 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     ]
     if size == "short":
         shapes = [shape for shape in shapes if shape.batch == 32]
-        dtypes = dtypes[-1:]
     return [shape._replace(dtype=dtype)._asdict() for shape, dtype in product(shapes, dtypes)]
 
 

@@ -22,7 +22,7 @@ _SHORT_SHAPES = [SHAPES[index] for index in (0, 2, 4, 6, 10, 12, 14, 16, 19, 21,
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size, each forward and then with backward."""
-    dtypes = dtypes_for(device)
+    dtypes = dtypes_for(device, "full")
     if size == "toy":
         workloads = [Workload(batch=2, slots=3, memory=2, heads=2, width=8)]
     elif size == "short":  # the shapes take turns at the dtypes, and at `separate`

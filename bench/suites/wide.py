@@ -35,7 +35,7 @@ def _op(
     return _case_of(time_space.contest, **asdict(workload))
 
 
-def _module(build: Callable[..., wide_modules.TrainingStep], *args: object, **sizes: int) -> Builder:
+def _module(build: Callable[..., wide_modules.TrainingStep], *args: object, **sizes: object) -> Builder:
     return partial(wide_modules.contest, partial(build, *args, **sizes))
 
 
@@ -86,28 +86,33 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "40 pixels, 24 channels": Entry(_module(wide_modules.decoder, size=40, hidden=24)),
     },
     "model": {
-        "CLEVRER extractor": Entry(_module(wide_modules.extractor)),
-        "STATM-STEVE, 64 pixels": Entry(_module(wide_modules.steve)),
-        "Aloe": Entry(wide_modules.aloe),
+        "CLEVRER extractor": Entry(_module(wide_modules.extractor, examples=2, frames=2)),
+        "STATM-STEVE, 64 pixels": Entry(
+            _module(wide_modules.steve, examples=2, frames=2, size=64, decoder_blocks=2, dropout=0.0)
+        ),
+        "Aloe": Entry(partial(wide_modules.aloe, examples=6, frames=25, layers=3)),
     },
 }
 
 
-def _cases_of(part: str) -> list[Case]:
+def _cases_of(part: str, device: torch.device) -> list[Case]:
+    """On a GPU, each float32 case is followed by the same in TF32."""
+    variants = {"float32": ("float32", "tf32")} if device.type == "cuda" else {}
     return [
         {"part": part, "input": description, "dtype": dtype}
         for description, entry in ENTRIES[part].items()
-        for dtype in entry.dtypes
+        for listed in entry.dtypes
+        for dtype in variants.get(listed, (listed,))
     ]
 
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size. A short one has the first of each part, without the whole models."""
     if size == "toy":
-        return _cases_of("op")[:1]
+        return _cases_of("op", device)[:1]
     if size == "short":
-        return [_cases_of(part)[0] for part in ENTRIES if part != "model"]
-    return [case for part in ENTRIES for case in _cases_of(part)]
+        return [_cases_of(part, device)[0] for part in ENTRIES if part != "model"]
+    return [case for part in ENTRIES for case in _cases_of(part, device)]
 
 
 def contest(case: Case, device: torch.device, compiled: bool) -> Contest:

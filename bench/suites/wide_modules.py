@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from bench.stket import example_video
 from bench.suite import Contest
+from bench.suites.plain import with_torch_linears
 from statm_kernels import STATM, BroadcastDecoder, TimeSpaceAttention, use_backend
 from statm_kernels.diagnostics.timing import Call
 from statm_models import create
@@ -20,6 +22,8 @@ class TrainingStep(NamedTuple):
     module: nn.Module
     loss: Callable[..., Tensor]  # called as `loss(module, *inputs)`
     inputs: list[Tensor]
+    capturable: bool = True  # in a CUDA graph
+    compiled_parts: tuple[str, ...] = ()  # the submodules that the compiled rival compiles, if not the whole loss
 
 
 def _loss_over_frames(layer: nn.Module, clip: Tensor) -> Tensor:
@@ -56,35 +60,56 @@ def _total(losses: Mapping[str, Tensor]) -> Tensor:
     return torch.stack(list(losses.values())).sum()
 
 
-def extractor() -> TrainingStep:
-    """CLEVRER's slot extractor, on two clips of two frames."""
-    model = create("statm_savi_clevrer")
-    return TrainingStep(model, lambda model, video: _total(model.losses(video)), [torch.rand(2, 2, 3, 64, 64)])
+def extractor(examples: int, frames: int, **overrides: Any) -> TrainingStep:
+    """CLEVRER's slot extractor."""
+    model = create("statm_savi_clevrer", **overrides)
+    video = torch.rand(examples, frames, 3, model.config.size, model.config.size)
+    return TrainingStep(model, lambda model, video: _total(model.losses(video, check_range=False)), [video])
 
 
-def steve() -> TrainingStep:
-    """A small STATM-STEVE, on two clips of two frames."""
-    model = create("statm_steve", size=64, decoder_blocks=2, dropout=0.0)
-    video = torch.rand(2, 2, 3, 64, 64)
-    return TrainingStep(model, lambda model, video: _total(model.losses(video, temperature=1.0)), [video])
+def steve(examples: int, frames: int, **overrides: Any) -> TrainingStep:
+    """STATM-STEVE."""
+    model = create("statm_steve", **overrides)
+    video = torch.rand(examples, frames, 3, model.config.size, model.config.size)
+    return TrainingStep(
+        model, lambda model, video: _total(model.losses(video, temperature=1.0, check_range=False)), [video]
+    )
+
+
+def dynamics(examples: int, frames: int, **overrides: Any) -> TrainingStep:
+    """The STATM dynamics model, which predicts `frames` steps of 7 slots. It has no decoder."""
+    model = create("statm_dynamics", size=None, **overrides)
+    clip = torch.randn(examples, model.config.capacity + frames, 7, model.config.slot_dim)
+    return TrainingStep(model, lambda model, clip: _total(model.losses(clip)), [clip])
+
+
+def stket(examples: int, frames: int, **overrides: Any) -> TrainingStep:
+    """STKET, on videos with two objects in each frame. As in training, they stay on the host."""
+    model = create("stket", **overrides)
+    videos, targets = zip(*(example_video(model.config, (2,) * frames) for _ in range(examples)), strict=True)
+    # The rest of it groups the pairs in NumPy.
+    parts = ("pairs", "skel", "skel_knowledge", "tkel", "tkel_knowledge", "sta")
+    return TrainingStep(
+        model, lambda model: _total(model.losses(videos, targets)), [], capturable=False, compiled_parts=parts
+    )
 
 
 def _unmodified_encoder(model: Aloe, tokens: Tensor, padding: Tensor) -> Tensor:
     return model.encoder(tokens, src_key_padding_mask=padding)[:, 0].square().sum()
 
 
-def aloe(dtype: str, device: torch.device, compiled: bool) -> Contest:
-    """Aloe on six questions of two choices. Its rival is `nn.TransformerEncoder` alone, on as many tokens."""
+def aloe(dtype: str, device: torch.device, compiled: bool, examples: int, frames: int, **overrides: Any) -> Contest:
+    """Aloe on questions of two choices. Its rival is `nn.TransformerEncoder` alone, on as many tokens."""
     torch.manual_seed(0)
-    model = create("aloe", layers=3).to(device)
-    question = torch.arange(12, device=device) // 2
-    is_word = torch.arange(32, device=device) < 10 + 2 * question[:, None]
-    words = torch.randint(1, 50, (12, 32), device=device) * is_word
-    slots = torch.randn(6, 25, 7, 128, device=device)
-    sequences = Sequences(slots, words, question, question > 2)
+    model = create("aloe", frames=frames, **overrides).to(device)
+    question = torch.arange(2 * examples, device=device) // 2
+    is_word = torch.arange(32, device=device) < 10 + 2 * (question[:, None] % 6)
+    words = torch.randint(1, 50, is_word.shape, device=device) * is_word
+    slots = torch.randn(examples, frames, model.config.slot_count, model.config.slot_dim, device=device)
+    sequences = Sequences(slots, words, question, question % 6 > 2)
     answers = question % 2
-    tokens = model.positions.detach().repeat(12, 1, 1).normal_()
-    padding = nn.functional.pad(words == 0, (1 + 25 * 7, 0))  # the class token and the slots come before the words
+    tokens = model.positions.detach().repeat(len(words), 1, 1).normal_()
+    padding = nn.functional.pad(words == 0, (tokens.shape[1] - words.shape[1], 0))  # the words come last
     forms: dict[str, Callable[[], Tensor]] = {
         "ours": lambda: _total(model.losses(sequences, answers)),
         "unmodified": partial(_unmodified_encoder, model, tokens, padding),
@@ -111,11 +136,15 @@ def contest(build: Callable[[], TrainingStep], dtype: str, device: torch.device,
     module = step.module.to(device)
     inputs = [x.to(device) for x in step.inputs]
 
-    def call_of(loss: Callable[..., Tensor]) -> Call:
+    def call_of(module: nn.Module, loss: Callable[..., Tensor]) -> Call:
         return partial(_loss_and_grads, module, partial(loss, module, *inputs), dtype)
 
-    calls = {"ours": call_of(step.loss), "reference": use_backend("reference")(call_of(step.loss))}
+    calls = {"ours": call_of(module, step.loss), "reference": use_backend("reference")(call_of(module, step.loss))}
     if compiled:
-        calls["compiled reference"] = use_backend("reference")(call_of(torch.compile(step.loss, dynamic=False)))
+        rival = with_torch_linears(module)
+        for name in step.compiled_parts:
+            rival.get_submodule(name).compile(dynamic=False)
+        loss = step.loss if step.compiled_parts else torch.compile(step.loss, dynamic=False)
+        calls["compiled reference"] = use_backend("reference")(call_of(rival, loss))
     necessary_bytes = sum(x.nbytes for x in (*inputs, *module.parameters()))
-    return Contest(calls, necessary_bytes=necessary_bytes, ungraphed=tuple(calls))
+    return Contest(calls, necessary_bytes=necessary_bytes, ungraphed=() if step.capturable else tuple(calls))
