@@ -49,7 +49,7 @@ def test_bad_arguments_are_named(change, kind, message):
 
 @pytest.mark.parametrize(
     ("case", "cause"),
-    [(Case(dtype=torch.float64), "float64"), (Case(slots=65), "64 slots"), (Case(width=257), "widths up to 256")],
+    [(Case(dtype=torch.float64), "float64"), (Case(slots=65), "64 slots"), (Case(width=257), "head_dim of up to 256")],
 )
 def test_beyond_the_kernels(case, cause):
     arguments = case.arguments("cpu")
