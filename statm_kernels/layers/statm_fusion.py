@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
+from statm_kernels.layers.checked_block import CheckedBlock
 from statm_kernels.layers.fused_block import FusedBlock
 from statm_kernels.layers.linear import LINEAR_TYPES
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
@@ -137,7 +138,8 @@ def _make_plan(tensors: Tensors, variant: Variant) -> FusedBlock | None:
         out_dtype=torch.float32 if autocast else slots.dtype,  # as autocast's layer norm gives
     )
     max_rows = None if slots.is_cuda else _CPU_ROWS_AT_ONCE
-    return FusedBlock(problem, kernels, slots, any_needs_grad(tensors), max_rows)
+    block_type = CheckedBlock if slots.is_cuda else FusedBlock
+    return block_type(problem, kernels, slots, any_needs_grad(tensors), max_rows)
 
 
 def _norm_count(pre_norm: bool, single_residual: bool) -> int:

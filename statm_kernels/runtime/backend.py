@@ -76,10 +76,16 @@ def select_backend(
     reason = unsupported_reason or _unavailable_reason(name, device)
     if reason is None:
         return name
-    if request != "auto":
-        raise NotImplementedError(f"the {name} backend cannot run this call: {reason}")
-    announce_fallback(reason)
+    fall_back(reason, request)
     return "reference"
+
+
+def fall_back(reason: str, request: str | None = None) -> None:
+    """Warn that the reference will run a call, or raise if a backend was chosen by name; see `select_backend`."""
+    request = request or requested
+    if request in KERNEL_BACKENDS:
+        raise NotImplementedError(f"the {request} backend cannot run this call: {reason}")
+    announce_fallback(reason)
 
 
 def shortcuts_allowed() -> bool:

@@ -18,7 +18,7 @@ class CpuShortcut(Op[InputsT, OptionsT]):
     compilers, tracers and autocast see torch's own ops. Only the gradients that are needed are computed.
     """
 
-    kernels = ("cpp",)
+    kernels: tuple[str, ...] = ("cpp",)
 
     def __call__(self, inputs: Tensors, options: tuple) -> Sequence[Tensor]:
         route = None if torch.compiler.is_compiling() else self._routes.get(inputs, options, self._route)

@@ -1,7 +1,7 @@
 """Ops that are registered with torch.library, so that torch.compile, torch.export and dispatch modes see them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, get_type_hints
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import Tensors, autocast_dtype
 from statm_kernels.runtime.op import InputsT, Op, OptionsT, Plan, any_needs_grad, beyond_kernels, first_tensor
+from statm_kernels.runtime.small_case import ReferenceTensor
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", float | None: "float?"}
@@ -46,6 +48,8 @@ class FusedOp(Op[InputsT, OptionsT]):
         super().__init__()
         self._input_names = list(get_type_hints(self.inputs_type))
         self._option_types = get_type_hints(self.options_type)
+        # Calls of `<name>_forward` that the reference has run, which saves nothing for a backward kernel.
+        self._unsaved_calls: set[Hashable] = set()
         self._register()
         self.registered = getattr(torch.ops.statm, self.name).default
         self._forward_op = getattr(torch.ops.statm, f"{self.name}_forward").default
@@ -59,6 +63,8 @@ class FusedOp(Op[InputsT, OptionsT]):
             for name, x in zip(self._input_names, inputs, strict=True):
                 if not isinstance(x, Tensor | None):
                     raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+            if any(isinstance(x, ReferenceTensor) for x in inputs):
+                return self.reference(self.inputs_type(*inputs), self.options_type(*options))
             if compat.is_transformed():
                 return self._compose(*inputs, *options, backend.requested)
             if not compat.PRIVATE_API:
@@ -156,8 +162,17 @@ class FusedOp(Op[InputsT, OptionsT]):
     def _forward(self, *arguments: Any) -> list[Tensor]:
         inputs, options, (backend_name, training) = self._split(arguments)
         inputs = self.in_kernel_layout(inputs)
-        outputs, saved = self.plan(inputs, options, backend_name, training).forward(inputs)
-        return outputs + saved
+        try:
+            outputs, saved = self.plan(inputs, options, backend_name, training).forward(inputs)
+            return outputs + saved
+        except KernelRefusedError as refusal:
+            backend.fall_back(str(refusal))
+        # A graph that was traced before the check expects all the kernel's buffers.
+        unused = self.saved(inputs, options, backend_name) if training else []
+        if unused:
+            self._unsaved_calls.add(_call_key(inputs, options))
+        zeros = [first_tensor(inputs).new_zeros(buffer.shape, dtype=buffer.dtype) for buffer in unused]
+        return self.run_reference(inputs, options) + zeros
 
     def _backward(self, *arguments: Any) -> list[Tensor]:
         inputs, options, (backend_name, saved, grad_outputs) = self._split(arguments)
@@ -165,9 +180,26 @@ class FusedOp(Op[InputsT, OptionsT]):
         expected = self.saved(inputs, options, backend_name) + self.outputs(inputs, options)
         if [Buffer(x.shape, x.dtype) for x in saved + grad_outputs] != expected:
             raise ValueError(f"saved and grad_outputs must be {expected}")
-        plan = self.plan(inputs, options, backend_name, training=True)
-        grads = plan.backward(inputs, [x.contiguous() for x in saved], grad_outputs)
-        return [grad for grad in grads if grad is not None]
+        if not (self._unsaved_calls and _call_key(inputs, options) in self._unsaved_calls):
+            plan = self.plan(inputs, options, backend_name, training=True)
+            try:
+                grads = plan.backward(inputs, [x.contiguous() for x in saved], grad_outputs)
+                return [grad for grad in grads if grad is not None]
+            except KernelRefusedError as refusal:
+                backend.fall_back(str(refusal))
+        return self._backward_on_reference(inputs, options, grad_outputs)
+
+    def _backward_on_reference(self, inputs: InputsT, options: OptionsT, grad_outputs: list[Tensor]) -> list[Tensor]:
+        """By torch.func, since autograd is off inside a registered op."""
+
+        def reference(floats: dict[int, Tensor]) -> list[Tensor]:
+            return self.run_reference([floats.get(index, x) for index, x in enumerate(inputs)], options)
+
+        floats = {index: x for index, x in enumerate(inputs) if x is not None and x.is_floating_point()}
+        with compat.autocast_disabled():
+            pull_back = torch.func.vjp(reference, floats)[1]
+            (grads,) = pull_back(grad_outputs)
+        return [grad.clone(memory_format=torch.contiguous_format) for grad in grads.values()]
 
     def _fake_forward(self, *arguments: Any) -> list[Tensor]:
         inputs, options, (backend_name, training) = self._split(arguments)
@@ -200,6 +232,11 @@ class FusedOp(Op[InputsT, OptionsT]):
             grads = [next(computed) if x is not None and x.is_floating_point() else None for x in inputs]
         not_differentiable = (*ctx.options, "backend", "training")
         return *grads, *(None for _ in not_differentiable)
+
+
+def _call_key(inputs: Tensors, options: tuple) -> Hashable:
+    """What a forward pass has in common with its backward pass, whose tensors may be laid out otherwise."""
+    return options, *(None if x is None else (x.shape, x.dtype) for x in inputs)
 
 
 def _autocast(x: Tensor | None) -> Tensor | None:

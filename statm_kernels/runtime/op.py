@@ -5,6 +5,7 @@ An op is a folder in `ops/`:
     op.py                 the function that layers call, and a subclass of `FusedOp` or `CpuShortcut`
     reference.py          what it computes, in plain PyTorch
     <backend>_backend.py  a class `Kernels`, for "triton" or "cpp"
+    small_call.py         if it has Triton kernels, the call on which `first_use.py` checks them
 
 The first eager call of a layout is checked and given a `Plan`. Later calls find that plan and run its kernels.
 """
@@ -18,9 +19,12 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from statm_kernels.runtime import backend, compat
+from statm_kernels.runtime import backend, compat, first_use
 from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import LayoutCache, Tensors
+from statm_kernels.runtime.op_case import OpCase, least_precise
+from statm_kernels.runtime.small_case import SmallInput, like
 
 InputsT = TypeVar("InputsT", bound=tuple)
 OptionsT = TypeVar("OptionsT", bound=tuple)
@@ -87,6 +91,10 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         """`inputs`, with a copy in place of each that the kernels cannot read. By default they need dense rows."""
         return self.inputs_type(*map(_with_dense_rows, inputs))
 
+    def small_call(self, inputs: InputsT, options: OptionsT) -> tuple[tuple[SmallInput, ...], OptionsT]:
+        """The inputs and options of a cheap call that takes the same Triton binaries. By default, of the same sizes."""
+        return tuple(map(like, inputs)), options
+
     # What `FusedOp` and `CpuShortcut` define
 
     @abstractmethod
@@ -130,9 +138,18 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         if any(before is not after for before, after in zip(inputs, prepared, strict=True)):
             return lambda tensors: self(self.in_kernel_layout(self.cast(self.inputs_type(*tensors))), values)
         plan = Plan(self, inputs, options, backend_name, training=any_needs_grad(inputs))
+        if backend_name == "triton":
+            return partial(self._run_unless_refused, plan)
         if plan.training:
             return lambda tensors: self._apply(plan, *tensors)
         return plan.infer
+
+    def _run_unless_refused(self, plan: "Plan", tensors: Tensors) -> Sequence[Tensor]:
+        try:
+            return self._apply(plan, *tensors) if plan.training else plan.forward(tensors)[0]
+        except KernelRefusedError as refusal:
+            backend.fall_back(str(refusal))
+        return self.run_reference(tensors, plan.options)
 
     def plan(self, inputs: InputsT, options: OptionsT, backend_name: str, training: bool) -> "Plan":
         """The plan for a call whose backend is already chosen, and whose inputs are in the kernels' layout."""
@@ -166,11 +183,14 @@ class Op(ABC, Generic[InputsT, OptionsT]):
 
 
 class Plan:
-    """A checked call on a backend's kernels, ready to repeat on any tensors of the same layout."""
+    """A checked call on a backend's kernels, ready to repeat on any tensors of the same layout.
+
+    Its methods raise `KernelRefusedError` if the kernels have not passed their check; see `first_use.py`.
+    """
 
     def __init__(self, op: Op, inputs: tuple, options: tuple, backend_name: str, training: bool) -> None:
         self.op = op
-        self.options = options
+        self.options: Any = options
         self.backend_name = backend_name
         self.training = training
         self.input_count = len(inputs)
@@ -189,6 +209,10 @@ class Plan:
         package = type(op).__module__.rpartition(".")[0]
         module = importlib.import_module(f"{package}.{backend_name}_backend")
         self._kernels: Kernels = module.Kernels(inputs, options, training)
+        self._check: first_use.Check | None = None
+        if backend_name == "triton":
+            dtype = least_precise(x.dtype for x in (*inputs, *outputs) if x is not None)
+            self._check = first_use.check_for(OpCase(op, *op.small_call(inputs, options), dtype, training), device)
 
     def infer(self, inputs: Tensors) -> list[Tensor]:
         """The outputs alone."""
@@ -200,6 +224,8 @@ class Plan:
         if self._gpu is not None and self._gpu != compat.current_cuda_device():
             with torch.cuda.device(self._gpu):
                 return self.forward(inputs)
+        if self._check is not None and not self._check.passed:
+            self._check.require()
         outputs = [allocate() for allocate in self._output_allocators]
         saved = [allocate() for allocate in self._saved_allocators] if self._saved_allocators else []
         self._kernels.forward(inputs, outputs, saved)
@@ -210,6 +236,8 @@ class Plan:
         if self._gpu is not None and self._gpu != compat.current_cuda_device():
             with torch.cuda.device(self._gpu):
                 return self.backward(inputs, saved, grad_outputs)
+        if self._check is not None and not self._check.passed:
+            self._check.require()
         formats = zip(grad_outputs, self._output_formats, strict=True)
         dense_grad_outputs = [grad.contiguous(memory_format=memory_format) for grad, memory_format in formats]
         grad_inputs = [None if allocate is None else allocate() for allocate in self._grad_allocators]
@@ -252,7 +280,11 @@ class _KernelFunction(torch.autograd.Function):
             with torch.enable_grad():  # so that a copy still says whether it needs a gradient
                 inputs = op.in_kernel_layout(op.inputs_type(*inputs))
             plan = op.plan(inputs, plan.options, plan.backend_name, training=True)
-        return None, *plan.backward(inputs, saved, grad_outputs)
+        try:
+            return None, *plan.backward(inputs, saved, grad_outputs)
+        except KernelRefusedError as refusal:
+            backend.fall_back(str(refusal))
+        return None, *op.reference_grads(inputs, plan.options, grad_outputs)
 
 
 def beyond_kernels(grad_outputs: Tensors) -> bool:

@@ -2,7 +2,8 @@
 
 Triton's own launcher inspects every argument on every call, which takes longer than these kernels run, and it compiles
 again when an integer becomes 1 or a multiple of 16. Here only a kernel's settings and the alignment of its data choose
-a binary. That takes private names of Triton, so an untested version gets Triton's own launcher.
+a binary, which `first_use.py` checks before it is used. That is fastest with private names of Triton, so an untested
+version compiles and launches by Triton's public calls.
 """
 
 import math
@@ -22,7 +23,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from statm_kernels.runtime import compat
+from statm_kernels.runtime import compat, first_use, verdicts
 from statm_kernels.runtime.layout_cache import Tensors
 
 # Each kernel has a frozen dataclass of its own; `Launch` says which fields it reads.
@@ -38,7 +39,8 @@ _LAUNCHES_DIRECTLY = compat.can_launch_directly()
 # shapes (triton-lang/triton issues 10486, 10821 and 11366). So every GPU gets Ampere's instruction.
 _WARPGROUP_SWITCHES = ("DISABLE_MMA_V3", "DISABLE_MMA_V5")
 _VECTOR_BYTES = 16
-_MAX_INT32 = 2**31 - 1
+# Triton's public compiler knows one alignment: an address or integer is a multiple of this, or of nothing.
+_PUBLIC_DIVISOR = 16
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -112,9 +114,18 @@ class Variant:
     scalars: tuple[type, ...]
     settings: Settings
     alignment: int  # in elements, of floating-point pointers and of strides
+    is_direct: bool = True  # compiled and launched by Triton's private names
+
+    @property
+    def family(self) -> "Variant":
+        """What it shares with its relatives: the binaries that one `Launch` may take from call to call."""
+        settings = replace(self.settings, precision="") if hasattr(self.settings, "precision") else self.settings
+        return replace(self, settings=settings, alignment=1, is_direct=True)
 
     def compile(self, target: GPUTarget | None = None) -> "triton.compiler.CompiledKernel":
         """The binary for `target`, by default the current GPU."""
+        if target is None and not self.is_direct:
+            return self._compile_publicly()
         types: list[object] = [_POINTER_TYPES[dtype] for dtype in self.pointers]
         types += [("i64",) * count for count in self.stride_counts]
         types += ["fp32" if kind is float else "i32" for kind in self.scalars]
@@ -127,6 +138,18 @@ class Variant:
         )
         with _without_warpgroup_matmuls():
             return triton.compile(source, target=target, options=_compiler_options(self.settings))
+
+    def _compile_publicly(self) -> "triton.compiler.CompiledKernel":
+        """Triton specialises on the arguments that it is shown. These have only what all of this variant's have."""
+        is_aligned = self.alignment == _PUBLIC_DIVISOR
+        pairs = [torch.empty(2, dtype=dtype, device="cpu") for dtype in self.pointers]
+        pointers = [pair if is_aligned and pair.is_floating_point() else pair[1:] for pair in pairs]
+        stride = 2**32 if is_aligned else 2**32 + 1  # an int64
+        strides = [(stride,) * count for count in self.stride_counts]
+        scalars = [kind(3) for kind in self.scalars]
+        arguments = (*pointers, *strides, *scalars, _Constants(self.settings))
+        with _without_warpgroup_matmuls():
+            return self.kernel.warmup(*arguments, grid=(1,), **_compiler_options(self.settings))
 
     def _divisors(self) -> dict[tuple[int, ...], int]:
         """What the compiler may assume to divide each address and stride, so that it can vectorise."""
@@ -195,34 +218,43 @@ class Launch:
         self._scalars = tuple(int(x) if isinstance(x, numbers.Integral) else float(x) for x in scalars)
         self._settings = settings
         vector_elements = _VECTOR_BYTES // min(dtype.itemsize for dtype in pointers if dtype.is_floating_point)
-        self._alignment = math.gcd(vector_elements, settings.width, *(stride for row in strides for stride in row))
+        self._divisor = math.gcd(_PUBLIC_DIVISOR, settings.width, *(stride for row in strides for stride in row))
+        self._alignment = math.gcd(vector_elements, self._divisor)
         self._follows_tf32 = pointers[0] == torch.float32 and hasattr(settings, "precision")
         self._ready: dict[tuple[int, bool], _Ready] = {}
 
     def variant(self, tf32: bool = False, alignment: int = _VECTOR_BYTES) -> Variant:
         """What is compiled when torch allows TF32 or not, for addresses that are multiples of `alignment` elements."""
+        if _LAUNCHES_DIRECTLY:
+            alignment = min(alignment, self._alignment)
+        elif min(alignment, self._divisor) < _PUBLIC_DIVISOR:
+            alignment = 1
         return Variant(
             kernel=self._kernel,
             pointers=self._pointers,
             stride_counts=tuple(map(len, self._strides)),
             scalars=tuple(map(type, self._scalars)),
             settings=replace(self._settings, precision="tf32") if tf32 and self._follows_tf32 else self._settings,
-            alignment=min(alignment, self._alignment),
+            alignment=alignment,
+            is_direct=_LAUNCHES_DIRECTLY,
         )
 
     def __call__(self, tensors: Tensors) -> None:
-        """Run on the current stream of the current device, which must be that of the tensors."""
+        """Run on the current stream of the current device, which must be that of the tensors.
+
+        Raises `KernelRefusedError`, and launches nothing, unless the binary has passed its check.
+        """
         if not self._programs:
             return
         if INTERPRETED:
             return self._interpret(tensors)
         tf32 = self._follows_tf32 and compat.matmul_uses_tf32()
-        if not _LAUNCHES_DIRECTLY:
-            return self._launch_through_triton(tensors, tf32)
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
         fully_aligned = math.gcd(_VECTOR_BYTES, *addresses) == _VECTOR_BYTES
         alignment = _VECTOR_BYTES if fully_aligned else self._alignment_of(addresses)
-        run, gpu, handles, constants = self._ready.get((alignment, tf32)) or self._load(alignment, tf32)
+        if first_use.trial is not None and (trial := first_use.current_trial()):
+            return self._run_in_trial(trial, self.variant(tf32, alignment), tensors, addresses)
+        run, gpu, handles, constants = self._ready.get((alignment, tf32)) or self._load_checked(alignment, tf32)
         run(self._programs, 1, 1, compat.current_cuda_stream(gpu), *handles, *addresses, *constants)
 
     def _alignment_of(self, addresses: list[int]) -> int:
@@ -234,41 +266,51 @@ class Launch:
         )
         return math.gcd(_VECTOR_BYTES, *misaligned)
 
-    def _load(self, alignment: int, tf32: bool) -> _Ready:
-        gpu = torch.cuda.current_device()
+    def _load_checked(self, alignment: int, tf32: bool) -> _Ready:
         variant = self.variant(tf32, alignment)
-        with _lock:
-            binary = binaries[gpu, variant] if (gpu, variant) in binaries else variant.compile()
-            loaded = compat.load_kernel(binary)
-            # Only now, since a binary whose load has failed, say for lack of memory, stays unusable.
-            binaries[gpu, variant] = binary
-        ready = _Ready(loaded.run, gpu, loaded.handles, constants=(*self._strides, *self._scalars, variant.settings))
-        self._ready[alignment, tf32] = ready
+        first_use.expect_passed(torch.cuda.current_device(), variant)
+        ready = self._ready[alignment, tf32] = self._load(variant)
         return ready
 
-    def _launch_through_triton(self, tensors: Tensors, tf32: bool) -> None:
-        # Triton's launcher passes small strides as int32, in which an offset into so large a tensor would overflow.
-        if any(x is not None and _last_offset(x) > _MAX_INT32 for x in tensors):
-            raise NotImplementedError(
-                "Triton's own launcher, which is in use, cannot run these kernels on tensors of over 2**31 elements; "
-                'split the batch, or call this under use_backend("reference")'
-            )
-        settings = self.variant(tf32).settings
-        arguments = (*self._filled(tensors, "cuda"), *self._strides, *self._scalars, _Constants(settings))
-        with _without_warpgroup_matmuls():  # any launch may compile
-            self._kernel[(self._programs,)](*arguments, **_compiler_options(settings))
+    def _run_in_trial(self, trial: first_use.Trial, variant: Variant, tensors: Tensors, addresses: list[int]) -> None:
+        stand_in = trial.stand_in
+        if stand_in and stand_in == replace(variant, alignment=min(variant.alignment, stand_in.alignment)):
+            variant = stand_in
+        run, gpu, handles, constants = self._load(variant)
+        if variant not in trial.fingerprints:
+            code = binaries[gpu, variant].asm
+            trial.fingerprints[variant] = verdicts.fingerprint(code["cubin"], code["ptx"], torch.cuda.get_device_name())
+        if not trial.is_rehearsal:
+            run(self._programs, 1, 1, compat.current_cuda_stream(gpu), *handles, *addresses, *constants)
+        elif torch.is_anomaly_enabled():  # it would raise on a NaN in a buffer that nothing has written
+            for x in tensors:
+                if x is not None and x.is_floating_point():
+                    x.data.zero_()
+
+    def _load(self, variant: Variant) -> _Ready:
+        gpu = torch.cuda.current_device()
+        with _lock:
+            binary = binaries[gpu, variant] if (gpu, variant) in binaries else variant.compile()
+            loaded = compat.load_kernel(binary) if variant.is_direct else _load_publicly(binary)
+            # Only now, since a binary whose load has failed, say for lack of memory, stays unusable.
+            binaries[gpu, variant] = binary
+        return _Ready(loaded.run, gpu, loaded.handles, constants=(*self._strides, *self._scalars, variant.settings))
 
     def _interpret(self, tensors: Tensors) -> None:
         with _lock:
-            self._kernel[(self._programs,)](
-                *self._filled(tensors, "cpu"), *self._strides, *self._scalars, self._settings
-            )
+            self._kernel[(self._programs,)](*self._filled(tensors), *self._strides, *self._scalars, self._settings)
 
-    def _filled(self, tensors: Tensors, device: str) -> list[Tensor]:
+    def _filled(self, tensors: Tensors) -> list[Tensor]:
         """`tensors`, with a dummy of the right dtype for each None."""
         pairs = zip(tensors, self._pointers, strict=True)
-        return [torch.empty(1, dtype=dtype, device=device) if x is None else x.detach() for x, dtype in pairs]
+        return [torch.empty(1, dtype=dtype, device="cpu") if x is None else x.detach() for x, dtype in pairs]
 
 
-def _last_offset(x: Tensor) -> int:
-    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+def _load_publicly(binary: "triton.compiler.CompiledKernel") -> compat.LoadedKernel:
+    """As `compat.load_kernel`, through the launcher that indexing a binary by a grid gives."""
+    binary[1, 1, 1]  # this loads it
+
+    def run(x: int, y: int, z: int, stream: int, *arguments: object) -> None:
+        binary[x, y, z](*arguments, stream=stream)
+
+    return compat.LoadedKernel(run, handles=())

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.convolution.reference import bias_relu_reference
+from statm_kernels.ops.convolution.small_call import small_call
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
+from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES, FusedOp
 from statm_kernels.runtime.op import Plan, beyond_kernels
 
@@ -60,7 +62,10 @@ class _BiasRelu(torch.autograd.Function):
     def backward(ctx: _Context, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (words,) = ctx.saved_tensors
         if not beyond_kernels([grad_output]):
-            return None, *ctx.plan.backward((None, None), [words.contiguous()], [grad_output])
+            try:
+                return None, *ctx.plan.backward((None, None), [words.contiguous()], [grad_output])
+            except KernelRefusedError as refusal:
+                backend.fall_back(str(refusal))
         bits = words[:, :, None] >> torch.arange(WORD_BITS, dtype=words.dtype, device=words.device) & 1
         passes = bits.flatten(1)[:, : ctx.bias_shape.numel()].reshape(grad_output.shape) == 1
         grad_x = torch.where(passes, grad_output, 0)
@@ -73,6 +78,7 @@ class BiasReluOp(FusedOp[Inputs, Options]):
     name = "bias_relu"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     kernels = ("triton",)
 
     def __init__(self) -> None:

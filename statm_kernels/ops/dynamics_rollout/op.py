@@ -13,6 +13,7 @@ from statm_kernels.ops.dynamics_rollout.activations import activation_buffers
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, Options, output_dtype
 from statm_kernels.ops.dynamics_rollout.reference import rollout_reference
 from statm_kernels.ops.dynamics_rollout.sizes import sizes_of
+from statm_kernels.ops.dynamics_rollout.small_call import small_call
 from statm_kernels.ops.time_space.op import MAX_SLOTS
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
@@ -34,6 +35,7 @@ class RolloutOp(CpuShortcut[Inputs, Options]):
     name = "dynamics_rollout"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     kernels = backend.KERNEL_BACKENDS
     reference = staticmethod(rollout_reference)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.group_norm.reference import group_norm_reference
+from statm_kernels.ops.group_norm.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.checks import expect_shape
 from statm_kernels.runtime.fused_op import FusedOp
@@ -40,6 +41,7 @@ class FusedGroupNormOp(FusedOp[Inputs, Options]):
     name = "group_norm"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     kernels = ("triton",)
 
     def check(self, inputs: Inputs, options: Options) -> None:

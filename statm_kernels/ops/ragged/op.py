@@ -5,6 +5,7 @@ from torch import Tensor
 
 from statm_kernels.ops.ragged.arguments import Inputs, Options, check
 from statm_kernels.ops.ragged.reference import ragged_reference
+from statm_kernels.ops.ragged.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
@@ -16,6 +17,7 @@ class RaggedOp(FusedOp[Inputs, Options]):
     name = "ragged_attention"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     check = staticmethod(check)
     reference = staticmethod(ragged_reference)
 

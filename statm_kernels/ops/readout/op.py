@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.readout.reference import readout_reference
+from statm_kernels.ops.readout.small_call import small_call
 from statm_kernels.runtime import compat
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.checks import expect_shape
@@ -48,6 +49,7 @@ class ReadoutOp(FusedOp[Inputs, Options]):
     name = "rectified_readout"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
 
     def check(self, inputs: Inputs, options: Options) -> None:
         expect_shape("x", inputs.x, "BPC", [None] * 3)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from statm_kernels.ops.slot.arguments import Inputs, Options, check
 from statm_kernels.ops.slot.reference import slot_reference
+from statm_kernels.ops.slot.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.fused_op import FusedOp
 
@@ -20,6 +21,7 @@ class SlotOp(FusedOp[Inputs, Options]):
     name = "slot_attention"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     check = staticmethod(check)
     reference = staticmethod(slot_reference)
 

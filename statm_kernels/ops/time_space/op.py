@@ -7,6 +7,7 @@ from torch import Tensor
 
 from statm_kernels.ops.time_space.arguments import Inputs, Options, check
 from statm_kernels.ops.time_space.reference import time_space_reference
+from statm_kernels.ops.time_space.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
@@ -21,6 +22,7 @@ class TimeSpaceOp(FusedOp[Inputs, Options]):
     name = "time_space_attention"
     inputs_type = Inputs
     options_type = Options
+    small_call = staticmethod(small_call)
     check = staticmethod(check)
     reference = staticmethod(time_space_reference)
 
