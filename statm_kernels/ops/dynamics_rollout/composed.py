@@ -41,7 +41,7 @@ from statm_kernels.runtime.triton_launch import Launch, padded
 _RELU_COLUMNS = 512
 
 
-class _Residual:
+class Residual:
     """The launches that add a branch to the residual stream, forward and backward. Flags are `RowwiseSettings`'."""
 
     def __init__(self, sizes: Sizes, rows: int, eps: float, dropout_p: float, **flags: bool) -> None:
@@ -91,11 +91,11 @@ class ComposedRollout:
         self._in_ring = not training and not options.drops
         rows, dropout_p = sizes.rows, options.dropout
         self._attention = WindowAttention(sizes, options.attention_dropout, training)
-        self._start_burn_in = _Residual(sizes, sizes.burn_in * rows, options.norm_eps, 0.0, adds=False)
-        self._start = _Residual(sizes, rows, options.norm_eps, 0.0, adds=False)
-        self._add_attention = _Residual(sizes, rows, options.mlp_norm_eps, dropout_p)
-        self._add_mlp = _Residual(sizes, rows, options.norm_eps, dropout_p)
-        self._add_last_mlp = _Residual(sizes, rows, options.norm_eps, dropout_p, normalises=False)
+        self._start_burn_in = Residual(sizes, sizes.burn_in * rows, options.norm_eps, 0.0, adds=False)
+        self._start = Residual(sizes, rows, options.norm_eps, 0.0, adds=False)
+        self._add_attention = Residual(sizes, rows, options.mlp_norm_eps, dropout_p)
+        self._add_mlp = Residual(sizes, rows, options.norm_eps, dropout_p)
+        self._add_last_mlp = Residual(sizes, rows, options.norm_eps, dropout_p, normalises=False)
 
         settings = _rowwise_settings(sizes.mlp_dim, min(padded(sizes.mlp_dim), _RELU_COLUMNS), dropout_p)
         threshold, self._dropout_scale = dropout_threshold_and_scale(dropout_p)

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, LayerSeeds, LayerWeights, Options
 from statm_kernels.runtime.op import any_needs_grad
-from statm_kernels.runtime.small_case import Fixed, SmallInput, like
+from statm_kernels.runtime.small_case import DROPOUT_SEED, Fixed, SmallInput, like
 
 _BATCH = 2
 _FRAMES = 3
 _STEPS = 2
 _CAPACITY = 3  # so that the last step has forgotten a frame
-_SEED_WORDS = (11, 23, 37, 41, 53, 67, 79)
+_SEED_WORDS = (*DROPOUT_SEED, 11, 23, 37)
 
 
 def small_call(inputs: Inputs, options: Options) -> tuple[tuple[SmallInput, ...], Options]:

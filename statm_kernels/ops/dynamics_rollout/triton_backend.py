@@ -9,6 +9,7 @@ from statm_kernels.ops.dynamics_rollout.activations import Activations
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, Options
 from statm_kernels.ops.dynamics_rollout.composed import ComposedRollout
 from statm_kernels.ops.dynamics_rollout.folded_weights import fold_weights
+from statm_kernels.ops.dynamics_rollout.fused import FusedRollout, prefers_fused
 from statm_kernels.ops.dynamics_rollout.sizes import sizes_of
 from statm_kernels.runtime import compat
 from statm_kernels.runtime.layout_cache import Tensors
@@ -20,7 +21,12 @@ class Kernels:
     def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
         sizes = sizes_of(inputs, options)
         self._dtype = sizes.dtype
-        self._composed = ComposedRollout(sizes, options.layers[0], training)
+        layer_options = options.layers[0]
+        self._rollout: FusedRollout | ComposedRollout
+        if not training and prefers_fused(sizes, layer_options):
+            self._rollout = FusedRollout(sizes, layer_options)
+        else:
+            self._rollout = ComposedRollout(sizes, layer_options, training)
 
     def forward(self, tensors: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
         inputs = Inputs(*tensors)
@@ -28,14 +34,17 @@ class Kernels:
         (out,) = outputs
         with torch.no_grad(), compat.autocast_disabled():
             weights = fold_weights(inputs)
-            if saved:
-                self._composed.forward(ends.clip, weights.cast(self._dtype), ends.seeds, out, Activations(*saved))
+            if isinstance(self._rollout, FusedRollout):
+                self._rollout.infer(ends.clip, weights, out)
+            elif saved:
+                self._rollout.forward(ends.clip, weights.cast(self._dtype), ends.seeds, out, Activations(*saved))
             else:
-                self._composed.infer(ends.clip, weights.cast(self._dtype), ends.seeds, out)
+                self._rollout.infer(ends.clip, weights.cast(self._dtype), ends.seeds, out)
 
     def backward(
         self, tensors: Tensors, saved: Sequence[Tensor], grad_outputs: list[Tensor], grad_inputs: Tensors
     ) -> None:
+        assert isinstance(self._rollout, ComposedRollout)
         # Aliases, so that a weight that two layers share gets each layer's gradient once.
         pairs = list(zip(tensors, grad_inputs, strict=True))
         inputs = Inputs(*(None if x is None else x.detach().requires_grad_(grad is not None) for x, grad in pairs))
@@ -46,7 +55,7 @@ class Kernels:
             with torch.enable_grad():
                 weights = fold_weights(inputs)
             cast = weights.cast(self._dtype)
-            grad_clip, grad_weights = self._composed.backward(cast, inputs.ends.seeds, activations, grad_out)
+            grad_clip, grad_weights = self._rollout.backward(cast, inputs.ends.seeds, activations, grad_out)
             _write_input_grads(inputs, [inputs.ends.clip, *weights], [grad_clip, *grad_weights], grad_inputs)
 
 
