@@ -14,7 +14,15 @@ from statm_kernels.ops.block.problem import Problem
 from statm_kernels.runtime import backend, compat, first_use
 from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import Tensors
-from statm_kernels.runtime.small_case import Fixed, Random, ReferenceTensor, Results, seeded_generator, to_gpu
+from statm_kernels.runtime.small_case import (
+    MASK_PATTERN,
+    Fixed,
+    Random,
+    ReferenceTensor,
+    Results,
+    seeded_generator,
+    to_gpu,
+)
 
 if TYPE_CHECKING:
     from statm_kernels.layers.statm import STATM
@@ -56,6 +64,7 @@ class CheckedBlock(FusedBlock):
                 check.require()
             return FusedBlock.step(self, slots, memory, slot_mask, weights)
         except KernelRefusedError as refusal:
+            # A stream counts a frame only once all its step's binaries are loaded, so it can still take this one.
             backend.fall_back(str(refusal))
             return None
 
@@ -115,7 +124,7 @@ class BlockCase:
 
         block = self._block(draw)
         clip = draw(Random((_BATCH, self.frames, problem.slots, problem.dim), problem.slot_dtype))
-        slot_mask = draw(Fixed((_BATCH, problem.slots), torch.bool, (1, 0, 1))) if problem.masked else None
+        slot_mask = draw(Fixed((_BATCH, problem.slots), torch.bool, MASK_PATTERN)) if problem.masked else None
         leaves = {"the slots": clip, **dict(block.named_parameters())}
         with torch.set_grad_enabled(self.training):
             if self.method == "step":
@@ -167,7 +176,7 @@ class BlockCase:
 
 
 def _steps(block: "STATM", clip: Tensor, memory: RingMemory, slot_mask: Tensor | None) -> dict[str, Tensor]:
-    """A clip's first step, and a later one on `memory`. Only the second gets gradients through its new ring."""
+    """A clip's first step, and a later one on `memory`, whose new ring is an output too."""
     first, _ = block(clip[:, 0], slot_mask=slot_mask)
     later, new_memory = block(clip[:, 1], memory, slot_mask=slot_mask)
     keys, values, counts = new_memory.tensors()

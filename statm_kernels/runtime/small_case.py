@@ -17,6 +17,10 @@ _SHARE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 1e-2}
 _FEW_NUMBERS = 16
 _NEGLIGIBLE = 1e-4
 
+# What masks repeat. Its length is a prime that is no usual number of slots, so that samples differ.
+MASK_PATTERN = (1, 0, 1, 1, 1, 0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 1, 1, 0, 1)
+DROPOUT_SEED = (0x9E3779B9, 0x7F4A7C15)
+
 
 class SmallCase(Hashable, Protocol):
     """A call that launches the same binaries as the user's. Equal cases share a check, so it holds no tensors."""
@@ -74,7 +78,7 @@ SmallInput = Random | Fixed | None
 
 
 def like(x: Tensor | None, *sizes: int, **distribution: float) -> SmallInput:
-    """A stand-in for `x`, whose leading axes have these `sizes`. A mask hides every third entry; integers are 0 or 1.
+    """A stand-in for `x`, whose leading axes have these `sizes`. Integers and booleans follow `MASK_PATTERN`.
 
     Args:
         distribution: for floating-point numbers, the fields of `Random`.
@@ -84,7 +88,7 @@ def like(x: Tensor | None, *sizes: int, **distribution: float) -> SmallInput:
     shape = (*sizes, *x.shape[len(sizes) :])
     if x.is_floating_point():
         return Random(shape, x.dtype, **distribution)
-    return Fixed(shape, x.dtype, (1, 0, 1))
+    return Fixed(shape, x.dtype, MASK_PATTERN)
 
 
 def holding(x: Tensor | None, values: Sequence[int]) -> SmallInput:

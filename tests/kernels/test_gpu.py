@@ -8,6 +8,7 @@ import torch
 
 from statm_kernels import STATM, time_space_attention
 from tests.support.compare import assert_agree, differentiable, error, evaluate, evaluate_exactly, gradients
+from tests.support.gpu_memory import has_free_memory, skip_unless_free_memory
 from tests.support.time_space_cases import Case, assert_matches_float64
 
 pytestmark = pytest.mark.gpu
@@ -33,13 +34,14 @@ def kernel_names(call):
 @pytest.mark.parametrize(("slots", "width"), [(7, 64), (11, 32), (24, 48), (24, 64), (64, 256)])
 @pytest.mark.parametrize("temporal", ["cs", "as"])
 def test_a_gpu_full_of_programs(dtype, slots, width, temporal):
-    case = Case(40, 24, slots, 4, width, dtype, counts=tuple(range(40)), temporal=temporal, layout="packed")
+    # The largest of these cases takes gigabytes in float64, so a small GPU gets a few of the samples.
+    counts = tuple(range(40)) if has_free_memory(16) else (7, 39)
+    case = Case(len(counts), 24, slots, 4, width, dtype, counts=counts, temporal=temporal, layout="packed")
     assert_matches_float64(case, "cuda")
 
 
 def test_offsets_beyond_31_bits():
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GB of free GPU memory")
+    skip_unless_free_memory(30)
     frame = torch.randn(2100, 16, 4, 64, dtype=torch.bfloat16, device="cuda")
     ring = torch.randn(2100, 256, 16, 4, 64, dtype=torch.bfloat16, device="cuda")
     assert ring[-1].storage_offset() > 2**31
@@ -54,7 +56,7 @@ def test_offsets_beyond_31_bits():
 
 
 def test_more_samples_than_a_second_grid_axis_holds():
-    assert_matches_float64(Case(batch=70_000, length=2, slots=3, heads=2, width=16, ages=("age_keys",)), "cuda")
+    assert_matches_float64(Case(batch=2**16 + 1, length=2, slots=2, heads=1, width=16, ages=("age_keys",)), "cuda")
 
 
 def test_the_tf32_setting_is_followed():
@@ -74,7 +76,7 @@ def test_batch_and_memory_never_compile_again(binaries):
     case = Case(slots=5, width=24, ages=("age_keys",), masked=True)
     evaluate(replace(case, counts=(1, 1)).arguments("cuda"))
     compiled = len(binaries)
-    for batch, length in [(1, 1), (1, 16), (3, 17), (16, 32), (32, 3), (257, 128)]:
+    for batch, length in [(1, 1), (1, 16), (3, 17), (16, 32), (32, 3), (257, 2), (2, 128)]:
         evaluate(replace(case, batch=batch, length=length, counts=tuple(range(batch))).arguments("cuda"))
     assert len(binaries) == compiled
 
@@ -185,7 +187,7 @@ def test_threads_meet_a_cold_kernel_together():
 @pytest.mark.parametrize("temporal", ["cs", "as"])
 @pytest.mark.parametrize("counts", [None, (1,)])
 def test_tritons_own_launcher_takes_sizes_of_one(temporal, counts, monkeypatch):
-    """It passes an integer that is 1 as a constant, not as a tensor."""
+    """Left to itself, it compiles an integer that is 1 as a constant."""
     monkeypatch.setattr("statm_kernels.runtime.triton_launch._LAUNCHES_DIRECTLY", False)
     sizes = {"batch": 1, "length": 1, "slots": 3, "heads": 1, "width": 16}
     case = Case(**sizes, counts=counts, temporal=temporal, ages=("age_keys", "age_values"), masked=True)

@@ -1,7 +1,7 @@
 """The call on which `time_space_attention`'s compiled kernels are checked."""
 
 from statm_kernels.ops.time_space.arguments import Inputs, Options
-from statm_kernels.runtime.small_case import SmallInput, holding, like
+from statm_kernels.runtime.small_case import DROPOUT_SEED, SmallInput, holding, like
 
 _BATCH = 2
 # More frames than a program has in flight, unless a frame is so large that a program has only a few.
@@ -25,7 +25,7 @@ def small_call(inputs: Inputs, options: Options) -> tuple[tuple[SmallInput, ...]
         like(inputs.age_values, length),
         holding(inputs.counts, [length + 5, 3]),
         like(inputs.slot_mask, _BATCH),
-        like(inputs.seed),
+        holding(inputs.seed, DROPOUT_SEED),
     )
     # The user's numbers choose no binary, and a dropout of 1 or a window of 1 would hide its faults.
     dropout_p = 0.25 if options.dropout_p else 0.0

@@ -8,7 +8,17 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 
-from statm_kernels import STATM, FallbackWarning, ragged_attention, slot_attention, time_space_attention, use_backend
+from statm_kernels import (
+    STATM,
+    FallbackWarning,
+    STATMDynamics,
+    ragged_attention,
+    slot_attention,
+    time_space_attention,
+    use_backend,
+)
+from statm_kernels.ops.convolution.bias_relu import bias_relu
+from statm_kernels.ops.group_norm.fused import fused_group_norm
 from statm_kernels.ops.readout import rectified_readout
 from statm_kernels.runtime import backend, first_use, tuning, verdicts
 
@@ -17,6 +27,7 @@ triton_launch = pytest.importorskip("statm_kernels.runtime.triton_launch")
 
 pytestmark = pytest.mark.gpu
 FAILED = "failed their check against the reference"
+OPS = ["time_space", "slot", "ragged", "readout", "bias_relu", "group_norm"]
 _loaded = []  # binaries are unloaded when they are freed, and a plan may outlive its test
 
 
@@ -122,6 +133,13 @@ def call_of(name):
         return lambda *qkv: ragged_attention(*qkv, offsets, offsets), [randn(7, 1, 16) for _ in range(3)]
     if name == "readout":
         return rectified_readout, [randn(1, 5, 16), randn(16), randn(2, 16), randn(2)]
+    if name == "bias_relu":
+        return bias_relu, [randn(5, 16), randn(16)]
+    if name == "group_norm":
+        return lambda *each: fused_group_norm(*each, None, 4, 1e-5, True), [randn(1, 16, 3, 3), randn(16), randn(16)]
+    if name == "dynamics":
+        model = STATMDynamics(slot_dim=16, dim=16, heads=1, mlp_dim=16, layers=1, dropout=0.0).cuda()
+        return lambda clip: model.rollout(clip, 2), [randn(1, 2, 2, 16)]
     return attend, attention_inputs()
 
 
@@ -144,7 +162,7 @@ def two_steps(block):
     return lambda clip, *weights: block(clip[:, 1], block(clip[:, 0])[1])[0]
 
 
-@pytest.mark.parametrize("name", ["time_space", "slot", "ragged", "readout"])
+@pytest.mark.parametrize("name", [*OPS, pytest.param("dynamics", marks=pytest.mark.private_api)])
 def test_a_wrong_forward_kernel_is_never_used(gpu, name):
     gpu.plant("forward")
     function, leaves = call_of(name)
@@ -210,11 +228,14 @@ def test_a_block_with_a_wrong_training_kernel_is_composed(gpu, wrong, method):
 
 
 @pytest.mark.private_api
-@pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.parametrize(("wrong", "aligned"), [(None, True), ("mlp", True), ("mlp", False), ("attention", False)])
 @torch.inference_mode()
-def test_a_stream_gets_each_frame_once(gpu, wrong):
-    gpu.plant("rollout" if wrong else "no kernel")
+def test_a_stream_gets_each_frame_once(gpu, wrong, aligned):
+    """A binary for misaligned weights is refused only in the middle of a step."""
+    gpu.plant(wrong or "no kernel", aligned)
     block, clip = small_block(), torch.randn(1, 2, 3, 16, device="cuda")
+    for weight in block.parameters():
+        weight.data = randn(*weight.shape, offset=int(not aligned)).data.copy_(weight)
 
     def run():
         memory = block.empty_memory(clip[:, 0]).stream()
@@ -222,7 +243,8 @@ def test_a_stream_gets_each_frame_once(gpu, wrong):
 
     with pytest.warns(FallbackWarning, match=FAILED) if wrong else nullcontext():
         got = run()
-    assert any("rollout" in variant.kernel.__name__ for variant in gpu.launched) != wrong
+    assert any("mlp" in variant.kernel.__name__ for variant in gpu.launched) == (wrong is None)
+    assert not gpu.launched_a_wrong_one()
     with use_backend("reference"):
         torch.testing.assert_close(got, run(), rtol=1e-4, atol=1e-4)
 
