@@ -119,7 +119,7 @@ def aloe(dtype: str, device: torch.device, compiled: bool, examples: int, frames
             torch.compile(_unmodified_encoder, dynamic=False), model, tokens, padding
         )
     calls: dict[str, Call] = {name: partial(_loss_and_grads, model, form, dtype) for name, form in forms.items()}
-    return Contest(calls, necessary_bytes=tokens.nbytes, ungraphed=("ours",))
+    return Contest(calls, necessary_bytes=tokens.nbytes)
 
 
 def _loss_and_grads(module: nn.Module, loss: Callable[[], Tensor], dtype: str) -> tuple[Tensor, ...]:

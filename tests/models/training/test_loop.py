@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import statm_models
 from statm_models.data.scenes import Shapes
 from statm_models.registry import PRESETS
+from statm_models.util.precision import PRECISIONS
 from tests.data.release import write as release
 from tests.support.runs import SHAPES
 from tests.support.small_models import SMALL_SAVI, SMALL_STEVE
@@ -119,7 +120,7 @@ def test_examples_out_of_range_stop_a_run(name, field, message, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_step_waits_for_the_gpu_once(name, precision, monkeypatch):
     """The third step, from the move of its batch to that of the next. By then every kernel has been used."""
