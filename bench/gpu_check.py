@@ -14,8 +14,10 @@ from statm_kernels.diagnostics import environment
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 530
-TEST_SECONDS = 200
-TABLE3_SECONDS = 60
+TEST_SECONDS = 170
+TABLE3_SECONDS = 40
+# Compiling a whole model as a rival takes so many times as long as an op's suite does.
+SHARES = {"model": 3, "families": 3}
 
 
 def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
@@ -54,8 +56,10 @@ def main() -> int:
     table3 = ["bench.table3", *(["--videos", "1", "--frames", "1"] if options.rehearse else [])]
     passed["table3"] = run_stage("table3", table3, TABLE3_SECONDS, out)
     size = ["--size", "toy", "--no-compile"] if options.rehearse else ["--size", "short"]
-    for index, name in enumerate(SUITES):
-        seconds = (deadline - time.time()) / (len(SUITES) - index)
+    waiting = {name: SHARES.get(name, 1) for name in SUITES}
+    for name in SUITES:
+        seconds = (deadline - time.time()) * waiting[name] / sum(waiting.values())
+        del waiting[name]
         arguments = ["bench", name, *size, "--out", str(out), "--seconds", str(0.9 * seconds)]
         passed[name] = run_stage(name, arguments, seconds, out)
 

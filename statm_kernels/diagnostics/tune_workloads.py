@@ -12,6 +12,7 @@ from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
 from statm_kernels.layers.slot_attention import SlotAttention
 from statm_kernels.layers.statm import STATM
 from statm_kernels.layers.statm_dynamics import STATMDynamics
+from statm_kernels.ops.group_norm.op import group_norm
 from statm_kernels.ops.ragged import ragged_attention
 from statm_kernels.ops.time_space import time_space_attention
 
@@ -69,6 +70,14 @@ def _decoder(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Iter
     yield _with_backward(decoder.masks, [slots], decoder)
 
 
+def _group_norm(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Iterator[Call]:
+    """The four stages of SAVi++'s ResNet."""
+    for channels, side in [(64, 128), (128, 64), (256, 32), (512, 16)]:
+        norm = nn.GroupNorm(32, channels).to("cuda", dtype)
+        images = _random(dtype, batch, side, side, channels).permute(0, 3, 1, 2).detach().requires_grad_()
+        yield _with_backward(partial(group_norm, norm, relu=True), [images], norm)
+
+
 def _dynamics(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Iterator[Call]:
     dynamics = STATMDynamics().to("cuda", dtype).eval()
     for slots in slot_counts:
@@ -81,5 +90,6 @@ WORKLOADS: dict[str, Workloads] = {
     "slot_attention": _slot_attention,
     "ragged": _ragged,
     "decoder": _decoder,
+    "group_norm": _group_norm,
     "dynamics": _dynamics,
 }

@@ -81,8 +81,8 @@ def train(
     folder = RunFolder(Path(out or Path("runs", preset)))
     stored = folder.stored()
     # Only version 0.1 recorded no digest of the data's content.
-    as_released = stored is not None and "content" not in stored
-    context = TaskContext(family.name, os.fspath(data), Path(cache or folder.cache), target, load_model, as_released)
+    resumes_v0_1 = stored is not None and "content" not in stored
+    context = TaskContext(family.name, os.fspath(data), Path(cache or folder.cache), target, load_model, resumes_v0_1)
     identity: dict[str, object] = {"preset": preset, "weights": weights and os.fspath(weights)}
     trained = None
     if stored is None:
@@ -146,7 +146,7 @@ def _data_identity(task: Task) -> dict[str, object]:
     examples = task.examples
     digest = hashlib.sha256(examples.fingerprint.encode(errors="replace")).hexdigest()[:12]
     identity: dict[str, object] = {"data": f"{examples.description} ({digest})"}
-    if not task.context.as_released:
+    if not task.context.resumes_v0_1:
         identity["content"] = examples.content
     return identity
 

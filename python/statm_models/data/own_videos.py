@@ -38,22 +38,22 @@ class OwnVideos(Videos):
         size: the side of the square that frames are squeezed to.
         frames: the length of a window.
         cache: the folder for the squeezed frames.
-        as_released: list the videos as version 0.1 did, to resume one of its runs.
+        resumes_v0_1: list the videos as version 0.1 did, to resume one of its runs.
     """
 
     provides = frozenset()
 
-    def __init__(self, root: Path, size: int, frames: int, cache: Path, as_released: bool = False) -> None:
+    def __init__(self, root: Path, size: int, frames: int, cache: Path, resumes_v0_1: bool = False) -> None:
         def decode(video: Video) -> _Cached | str:
             try:
-                if as_released and (file := released_cache_file(video.path, size, cache)).exists():
+                if resumes_v0_1 and (file := released_cache_file(video.path, size, cache)).exists():
                     return _Cached(video.path, file, video_digest(video.path, video.frames))
                 file = cached_frames(video.path, size, cache, antialias=True, images=video.frames)
             except ValueError as error:
                 return str(error)
             return _Cached(video.path, file, digest_in_name(file))
 
-        found = Found(released_videos(root), unreadable=[], notices=[]) if as_released else find_videos(root)
+        found = Found(released_videos(root), unreadable=[], notices=[]) if resumes_v0_1 else find_videos(root)
         for notice in found.notices:
             log.warning(notice)
         results = each_in_threads(decode, found.videos)

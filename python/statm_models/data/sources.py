@@ -52,8 +52,8 @@ def data_set(data: Data, split: str, size: int, cache: Path | None = None) -> Vi
     return Shapes(split, size) if kind == "shapes" else MOVi(Path(data), split)
 
 
-def training_videos(data: Data, size: int, frames: int, cache: Path, *, as_released: bool = False) -> Videos:
-    """The split `train`, or a user's videos. `as_released` lists those as version 0.1 did, to resume its runs."""
+def training_videos(data: Data, size: int, frames: int, cache: Path, *, resumes_v0_1: bool = False) -> Videos:
+    """The split `train`, or a user's videos. `resumes_v0_1` lists those as version 0.1 did, to resume its runs."""
     if kind_of(data) == "own":
-        return OwnVideos(Path(data), size, frames, cache, as_released)
+        return OwnVideos(Path(data), size, frames, cache, resumes_v0_1)
     return data_set(data, "train", size, cache)

@@ -176,6 +176,8 @@ class Loop(LightningModule):
     def on_train_batch_end(self, outputs: object, placed: _Placed, part: int) -> None:
         if (part + 1) % self.order.accumulate:
             return
+        # Lightning would keep the gradients through the next forward pass, where memory peaks.
+        self.model.zero_grad()
         task = self.task
         step = self.progress.step + 1
         validates = task.validates_at(step)

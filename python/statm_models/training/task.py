@@ -59,7 +59,7 @@ class TaskContext:
         data: as the user named it.
         cache: a folder for what can be made again.
         load_model: for a task that needs another trained model.
-        as_released: whether version 0.1 started the run. It then goes on with the examples that that version chose.
+        resumes_v0_1: whether version 0.1 started the run. It then goes on with the examples that that version chose.
     """
 
     family: str
@@ -67,7 +67,7 @@ class TaskContext:
     cache: Path
     device: torch.device
     load_model: LoadModel
-    as_released: bool = False
+    resumes_v0_1: bool = False
 
 
 class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):

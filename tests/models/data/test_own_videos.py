@@ -135,11 +135,11 @@ def test_the_cache_and_the_digest_follow_the_content(tmp_path):
 def test_a_released_run_gets_its_own_list_and_frames(tmp_path):
     mixed = [*two("b/rgb{}.bmp"), *two("b/depth{}.bmp")]
     data, cache = fill(tmp_path / "data", "a.mp4", "no_suffix", *mixed, *two("masks/{}.bmp")), tmp_path / "cache"
-    videos = training_videos(data, 8, 4, cache, as_released=True)
+    videos = training_videos(data, 8, 4, cache, resumes_v0_1=True)
     assert videos.description == "3 videos, 18 frames"
     assert videos.fingerprint == f"[('a.mp4', {CLIP.stat().st_size}), ('b', 984), ('masks', 492)]"
 
     np.save(released_cache_file(data / "a.mp4", 8, cache), np.full((5, 3, 8, 8), 255, np.uint8))
-    stored = training_videos(data, 8, 4, cache, as_released=True)
+    stored = training_videos(data, 8, 4, cache, resumes_v0_1=True)
     assert (stored.description, stored.content) == ("3 videos, 11 frames", videos.content)
     assert torch.equal(stored.read(0, 4, ()).video, torch.ones(4, 3, 8, 8))

@@ -31,7 +31,7 @@ _DISC_SPLITS = {
 
 
 def valid_starts(
-    entering: Sequence[int], frames: int, length: int, burn_in: int, stride: int, as_released: bool = False
+    entering: Sequence[int], frames: int, length: int, burn_in: int, stride: int, resumes_v0_1: bool = False
 ) -> list[int]:
     """The first frames of the clips in which no object comes into view too late to be predicted.
 
@@ -40,10 +40,10 @@ def valid_starts(
     Args:
         entering: the frames at which an object comes into view.
         length: the steps of a clip, with the `burn_in`; each is `stride` frames.
-        as_released: the first release's rule, for the runs that it started. The two agree at the default sizes.
+        resumes_v0_1: the first release's rule, for the runs that it started. The two agree at the default sizes.
     """
     span = stride * (length - 1)
-    latest = burn_in if as_released else (burn_in - 3) * stride
+    latest = burn_in if resumes_v0_1 else (burn_in - 3) * stride
     return [start for start in range(frames - span) if not any(start + latest < e <= start + span for e in entering)]
 
 
@@ -63,7 +63,7 @@ class StoredClips(Examples[dict[str, Tensor]]):
         wanted: Collection[str],
         load_model: LoadModel,
         cache: Path | None = None,
-        as_released: bool = False,
+        resumes_v0_1: bool = False,
     ) -> None:
         if slots is None:
             raise ValueError(f"dynamics need slots, the folder that statm extract wrote; only {COLLISIONS} has its own")
@@ -91,7 +91,7 @@ class StoredClips(Examples[dict[str, Tensor]]):
                 report_skipped(error)
                 continue
             frames = self._store.header.observed
-            starts = valid_starts(entering, frames, self._length, self._burn_in, self._stride, as_released)
+            starts = valid_starts(entering, frames, self._length, self._burn_in, self._stride, resumes_v0_1)
             if split != "train" or cache is None:
                 starts = starts[:1]
             clips += [(index, rows[number], start) for start in starts]

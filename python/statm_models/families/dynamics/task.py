@@ -38,9 +38,9 @@ class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
                 wanted={"video"} if model.decoder is not None and settings.image_weight else set(),
                 load_model=context.load_model,
                 cache=context.cache,
-                as_released=context.as_released,
+                resumes_v0_1=context.resumes_v0_1,
             )
-        if not context.as_released:
+        if not context.resumes_v0_1:
             self._fit_to_slots()
 
     def _fit_to_slots(self) -> None:

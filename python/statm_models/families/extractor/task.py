@@ -15,7 +15,7 @@ class ExtractorTask(Task[Extractor, ExtractorConfig, ExtractorSettings]):
     def __init__(self, model: Extractor, settings: ExtractorSettings, context: TaskContext) -> None:
         super().__init__(model, settings, context)
         videos = training_videos(
-            context.data, model.config.size, settings.frames, context.cache, as_released=context.as_released
+            context.data, model.config.size, settings.frames, context.cache, resumes_v0_1=context.resumes_v0_1
         )
         self.examples = Windows(videos, model.config, settings.frames)
 

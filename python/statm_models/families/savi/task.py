@@ -64,7 +64,7 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
         config = model.config
         self._sampled = config.decoder == "pixel"
         size = round(_OVERSAMPLING * config.size) if settings.augment else config.size
-        videos = training_videos(context.data, size, settings.frames, context.cache, as_released=context.as_released)
+        videos = training_videos(context.data, size, settings.frames, context.cache, resumes_v0_1=context.resumes_v0_1)
         clips = _Clips(
             videos,
             config,

@@ -30,7 +30,7 @@ class STEVETask(Task[STEVE, STEVEConfig, STEVESettings]):
     def __init__(self, model: STEVE, settings: STEVESettings, context: TaskContext) -> None:
         super().__init__(model, settings, context)
         videos = training_videos(
-            context.data, model.config.size, settings.frames, context.cache, as_released=context.as_released
+            context.data, model.config.size, settings.frames, context.cache, resumes_v0_1=context.resumes_v0_1
         )
         trained = max(int(settings.train_share * len(videos)), 1)
         held = range(len(videos))[trained : trained + math.ceil(settings.validation_share * len(videos))]
