@@ -15,6 +15,7 @@ from statm_kernels.ops.block.interface import load_backend
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.block.training import Training
 from statm_kernels.ops.time_space.op import MAX_SLOTS
+from statm_kernels.runtime import tuning
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.layout_cache import Tensors
 
@@ -22,7 +23,7 @@ _NO_RING = (None, None, None)
 
 
 class _Inference(NamedTuple):
-    """The inference kernel for one number of steps and one length of the ring."""
+    """The inference kernels for one number of steps and one length of the ring."""
 
     run: Callable[[Tensor, Ring, Tensor | None, Tensors, Tensor], None]  # slots, ring, slot_mask, weights, out
     new_output: Callable[[], Tensor]
@@ -31,8 +32,8 @@ class _Inference(NamedTuple):
 class FusedBlock:
     """The kernels for one layout of a block's inputs and weights; see `statm_fusion.plan_for`.
 
-    There are two forms. Inference is one kernel, which writes the ring in place. Training is a few kernels around
-    matmuls, as one autograd node; it also serves inference on blocks that are too large for one kernel. A method
+    There are two forms. Inference kernels have their own matmuls, and write the ring in place. Training is a few
+    kernels around matmuls, as one autograd node; it also serves inference on blocks too large for the first. A method
     returns None for a call that neither form takes, and the block then calls its sublayers.
 
     Args:
@@ -53,7 +54,7 @@ class FusedBlock:
         self._is_clip = slots.ndim == 4
         self._frames = slots.shape[1] if self._is_clip else 1
         self._clip_strides = _clip_strides(slots if self._is_clip else slots[:, None])
-        self._has_inference = not needs_grad and _fits_one_kernel(problem, kernels)
+        self._has_inference = not needs_grad and load_backend(kernels).fuses_inference(problem)
         self._inference = lru_cache(16)(self._make_inference)
         has_training = not (problem.pre_norm or problem.single_residual)
         self._training = _shared_training(problem, kernels, self._frames) if has_training else None
@@ -135,15 +136,11 @@ def _clip_strides(clip: Tensor) -> tuple[int, ...]:
     return tuple(clip.stride(axis) if clip.shape[axis] > 1 else 0 for axis in range(3))
 
 
-def _fits_one_kernel(problem: Problem, kernels: str) -> bool:
-    """A Triton program keeps a sample's slots in registers."""
-    if kernels == "cpp":
-        return True
-    _, slots, heads, head_dim = problem.frame
-    return slots <= 32 and problem.dim <= 128 and heads * head_dim <= 256 and problem.hidden <= 1024
-
-
 @lru_cache(64)
 def _shared_training(problem: Problem, kernels: str, frames: int) -> Training:
     """One for all layouts of the slots, so that all steps of a clip collect their weight gradients together."""
     return Training(problem, kernels, frames)
+
+
+# A `FusedBlock`'s own cache goes with it, when `statm_fusion` forgets its plans.
+tuning.on_change(_shared_training.cache_clear)

@@ -7,5 +7,7 @@ Its reference is the composed form in `statm_kernels.layers.statm`, and `layers.
     attention, residual_norm, tape    its parts: attention, the norms, and the weights' gradients
     interface         what a backend provides: `cpp_backend` and `triton_backend`
     triton_training   the kernels between a training step's matmuls
-    triton_inference  the whole block in one kernel
+    triton_inference  the whole block, in two kernels a step; `triton_rollout` launches them
+    triton_linear     their matmuls
+    triton_settings   tiles and warps, from the launch table
 """

@@ -9,10 +9,15 @@ from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.linear.cpp_backend import input_grad, linear, weight_grad
 from statm_kernels.runtime.layout_cache import Tensors
 
-__all__ = ["Norm", "Rollout", "Step", "input_grad", "linear", "weight_grad"]
+__all__ = ["Norm", "Rollout", "Step", "fuses_inference", "input_grad", "linear", "weight_grad"]
 
 _ROWS_PER_PART = 64
 _MAX_PARTS = 64
+
+
+def fuses_inference(problem: Problem) -> bool:
+    """The C++ kernel takes a block of any size."""
+    return True
 
 
 class Rollout:

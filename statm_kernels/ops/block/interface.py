@@ -36,7 +36,10 @@ class RolloutKernel(Protocol):
     """The whole block for inference: observe some frames, then predict some steps, each from the one before."""
 
     def __call__(self, clip: Tensor, ring: Tensors, slot_mask: Tensor | None, weights: Tensors, out: Tensor) -> None:
-        """Write the predictions to `out`, and update `ring`, which is keys, values and counts, in place."""
+        """Write the predictions to `out`, and update `ring`, which is keys, values and counts, in place.
+
+        For more than one step, the ring must start empty.
+        """
 
 
 class StepKernels(Protocol):
@@ -81,6 +84,9 @@ class Backend(Protocol):
     Rollout: Callable[[Problem, tuple[int, ...], int, int, int], RolloutKernel]  # clip strides, frames, steps, length
     Step: Callable[[Problem, int, int], StepKernels]  # the lengths of the old ring and the new
     Norm: Callable[[Problem, int, bool], NormKernels]  # rows, and whether there are two branches
+
+    def fuses_inference(self, problem: Problem, /) -> bool:
+        """Whether `Rollout` should take this problem."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
         """`x @ weight.T + bias`, and then the ReLU if asked."""

@@ -4,7 +4,6 @@ A `Launch` takes the dtypes of a kernel's pointers, its strides and its scalars,
 The matmuls of a training step are cuBLAS's.
 """
 
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -13,23 +12,21 @@ from torch import Tensor
 from triton import cdiv
 
 from statm_kernels.ops.block.interface import Attended, Ring, RingGrads
-from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
-from statm_kernels.ops.block.triton_inference import SCRATCH_FRAMES, SCRATCH_INPUTS, rollout_kernel
+from statm_kernels.ops.block.problem import PROJECTIONS, Problem
+from statm_kernels.ops.block.triton_rollout import Rollout
+from statm_kernels.ops.block.triton_settings import attention_settings, fuses_inference, norm_settings
 from statm_kernels.ops.block.triton_training import (
     norm_backward_kernel,
     norm_forward_kernel,
     step_backward_kernel,
     step_forward_kernel,
 )
-from statm_kernels.ops.time_space.arguments import Inputs, Options
 from statm_kernels.ops.time_space.op import saved_by_triton
-from statm_kernels.ops.time_space.triton_settings import WARP_LOAD_BYTES, Settings, even_depth, settings_for
 from statm_kernels.runtime import compat
-from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.layout_cache import Tensors
-from statm_kernels.runtime.triton_launch import Launch, padded
+from statm_kernels.runtime.triton_launch import Launch
 
-_NORM_TILE = 1024  # numbers that a program normalises at a time
+__all__ = ["Norm", "Rollout", "Step", "fuses_inference", "input_grad", "linear", "weight_grad"]
+
 _MAX_NORM_PARTS = 1024
 
 
@@ -40,110 +37,6 @@ class _Strides(NamedTuple):
     frame: int
     slot: int
     head: int
-
-
-class RolloutTiling(NamedTuple):
-    """The free choices of the inference kernel."""
-
-    inner: int  # columns of a weight per matmul
-    stages: int  # of the pipeline that loads weights
-    warps: int
-    depth: int  # frames that a thread has in flight
-
-
-@dataclass(frozen=True, kw_only=True)
-class RolloutSettings(Settings):
-    """The inference kernel's `s`: the attention's settings, and more from `Problem` and `RolloutTiling`."""
-
-    dim: int
-    padded_dim: int
-    qkv_dim: int
-    hidden: int
-    pre_norm: bool
-    single_residual: bool
-    inner: int
-    stages: int
-    registers: int = 255  # left to itself, the assembler sometimes spills to get down to 128
-
-
-@dataclass(frozen=True)
-class NormSettings:
-    """The norm kernels' `s`."""
-
-    width: int  # of a row
-    padded_width: int
-    rows: int  # per tile
-    paired: bool  # there are two branches
-    warps: int = 4
-
-
-def choose_rollout_tiling(problem: Problem) -> RolloutTiling:
-    """Pick the inference kernel's tiles."""
-    return RolloutTiling(inner=128 // problem.weight_dtype.itemsize, stages=4, warps=8, depth=6)
-
-
-def scratch_size(problem: Problem) -> int:
-    """The elements of one sample's scratch memory in the inference kernel."""
-    per_slot = SCRATCH_FRAMES.value * problem.qkv_dim + SCRATCH_INPUTS.value * problem.dim + problem.hidden
-    return problem.slots * per_slot
-
-
-def _attention_settings(problem: Problem, training: bool, backward: bool) -> Settings:
-    # Beyond the query's shape and dtype, the settings only ask which inputs are there.
-    present = torch.empty(problem.frame, dtype=problem.dtype, device="meta")
-    inputs = Inputs(q_time=present, q=present, counts=present, slot_mask=present if problem.masked else None)
-    return settings_for(inputs, Options(separate=True), training, backward)
-
-
-def _rollout_settings(problem: Problem) -> RolloutSettings:
-    tiling = choose_rollout_tiling(problem)
-    attention = _attention_settings(problem, training=False, backward=False)
-    # One program has all slots and heads, which is enough rows for its threads without splits.
-    attention = replace(
-        attention,
-        warps=tiling.warps,
-        rows=tiling.warps * WARP_LOAD_BYTES // (attention.padded_head_dim * problem.dtype.itemsize),
-        splits=1,
-        depth=tiling.depth,
-        last_depth=2,
-        space_depth=even_depth(problem.slots, tiling.depth),
-    )
-    return RolloutSettings(
-        **vars(attention),
-        dim=problem.dim,
-        padded_dim=padded(problem.dim),
-        qkv_dim=problem.qkv_dim,
-        hidden=problem.hidden,
-        pre_norm=problem.pre_norm,
-        single_residual=problem.single_residual,
-        inner=tiling.inner,
-        stages=tiling.stages,
-    )
-
-
-class Rollout:
-    """A `RolloutKernel` that observes `frames` frames and predicts `steps`, with a ring of `length` positions.
-
-    `clip_strides` are those of sample, frame and slot.
-    """
-
-    def __init__(self, problem: Problem, clip_strides: tuple[int, ...], frames: int, steps: int, length: int) -> None:
-        pointers = [
-            *[problem.dtype] * 3,  # keys, values, scratch
-            problem.slot_dtype,  # clip
-            problem.out_dtype,  # out
-            torch.int64,  # counts
-            torch.bool,  # slot_mask
-            *[problem.weight_dtype] * len(Weights._fields),
-        ]
-        scalars = [frames, steps, length, problem.head_dim**-0.5, problem.eps]
-        settings = _rollout_settings(problem)
-        self.launch = Launch(rollout_kernel, problem.batch, pointers, [clip_strides], scalars, settings)
-        self._new_scratch = Buffer((problem.batch, scratch_size(problem)), problem.dtype).allocator(problem.device)
-
-    def __call__(self, clip: Tensor, ring: Tensors, slot_mask: Tensor | None, weights: Tensors, out: Tensor) -> None:
-        keys, values, counts = ring
-        self.launch((keys, values, self._new_scratch(), clip, out, counts, slot_mask, *weights))
 
 
 class Step:
@@ -164,7 +57,7 @@ class Step:
 
     def _forward_launch(self, old_length: int) -> Launch:
         problem = self._problem
-        settings = _attention_settings(problem, training=True, backward=False)
+        settings = attention_settings(problem, training=True, backward=False)
         ring = [problem.dtype, problem.dtype, torch.int64]
         pointers = [
             problem.dtype,  # packed
@@ -182,7 +75,7 @@ class Step:
     def _backward_launch(self, later_stride: int | None) -> Launch:
         """`later_stride` is the sample stride of the gradient that later steps gave the new ring, if they gave one."""
         problem = self._problem
-        settings = _attention_settings(problem, training=True, backward=True)
+        settings = attention_settings(problem, training=True, backward=True)
         pointers = [
             *[problem.dtype] * 3,  # packed, keys, values
             torch.int64,  # counts
@@ -221,10 +114,9 @@ class Norm:
     """`NormKernels`, for two branches if `paired`, and otherwise one."""
 
     def __init__(self, problem: Problem, rows: int, paired: bool) -> None:
-        padded_dim = padded(problem.dim)
-        settings = NormSettings(problem.dim, padded_dim, rows=max(1, _NORM_TILE // padded_dim), paired=paired)
-        tiles = cdiv(rows, settings.rows)
-        self.parts = min(tiles, _MAX_NORM_PARTS)
+        forward = norm_settings(problem, paired, backward=False)
+        backward = norm_settings(problem, paired, backward=True)
+        self.parts = min(cdiv(rows, backward.rows), _MAX_NORM_PARTS)
         scalars = [rows, problem.eps]
 
         # The dtypes, by what has them.
@@ -233,9 +125,9 @@ class Norm:
         vector = problem.weight_dtype
         out = problem.out_dtype
         pointers = [x, *[y, vector, vector, vector] * 2, out]
-        self.forward = Launch(norm_forward_kernel, tiles, pointers, [], scalars, settings)
+        self.forward = Launch(norm_forward_kernel, cdiv(rows, forward.rows), pointers, [], scalars, forward)
         pointers = [x, *[y, vector, vector] * 2, out, x, y, y, torch.float32]
-        self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], scalars, settings)
+        self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], scalars, backward)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:

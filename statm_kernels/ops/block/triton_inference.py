@@ -1,12 +1,22 @@
-"""The inference kernel: the whole block, in every variant. A program takes one sample through any number of steps.
+"""The inference kernels: the whole block, in every variant.
 
-The slots `x` stay in registers. Matmuls and attention each want another layout over the threads, so they pass their
-operands through `scratch`, with a barrier between them. It stays in cache, and no other program touches it. A sample's
-scratch holds, in order:
+A step reads every weight to multiply a few slots by it, so its cost is loading the weights. To spread those loads over
+the GPU, a sample is split as in tensor parallelism: attention by branch and head, and the MLP by hidden units. Each
+head or part writes a partial sum of its output projection, and the next launch adds them up, in a fixed order. A large
+batch fills the GPU anyway, so there a program takes several heads or parts in turn, which changes no bit of the result.
 
-- six [N, H, E] frames: the spatial q, k and v, the temporal q, and the outputs of space and time;
-- three [N, D] inputs of matmuls, of which only the first is used unless the norms come first;
-- the MLP's hidden units, [N, hidden].
+    remember_kernel     the keys and values of a clip's frames before the last, all at once
+    attention_kernel    a step's first half: projections, the ring's update, attention, and the output projections
+    mlp_kernel          its second half: the residuals and norms after attention, and the MLP
+
+The residual and norm after the MLP open the next launch of `attention_kernel`. After the last step it is launched for
+them alone: a kernel of their own would round differently, and a rollout would no longer equal its steps.
+
+`Workspace` lists what a launch hands to the next. Within a program, matmuls and attention each want another layout over
+the threads, so they pass their operands through the program's own memory, with a barrier between them.
+
+Until that launch, `counts` leaves out the clip's frames before the last. So for a ring that starts empty, it is the
+number of steps taken, and all fed-back steps can be the same launch.
 """
 
 from typing import NamedTuple
@@ -14,231 +24,338 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from statm_kernels.ops.time_space.triton_entries import Branch, Program, Ring, Source, StreamTile
+from statm_kernels.ops.block.triton_linear import Linear, Matrix, apply_linears, load_tile, store_tile
+from statm_kernels.ops.time_space.triton_entries import Branch, Program, Ring, Source, stream_tile
 from statm_kernels.ops.time_space.triton_forward import attend_space_streamed, attend_streamed
-from statm_kernels.runtime.triton_common import dense_view, dot, load_vector, standardise, store
+from statm_kernels.runtime.triton_common import View, dense_view, load_vector, standardise
 
-SCRATCH_FRAMES = tl.constexpr(6)
-SCRATCH_INPUTS = tl.constexpr(3)
+# What a launch of `attention_kernel` does.
+FIRST_STEP = tl.constexpr(0)  # attends from the clip's last frame
+LATER_STEP = tl.constexpr(1)  # writes the last step's prediction, and attends from it
+FINISH = tl.constexpr(2)  # only writes it, with one program for each sample
 
-# The input projection's blocks of rows. The first four go to the scratch's frames of the same numbers.
+# The input projection's blocks of rows: q, k and v for space, and then for time.
 _Q = tl.constexpr(0)
 _K = tl.constexpr(1)
 _V = tl.constexpr(2)
-_Q_TIME = tl.constexpr(3)
-_K_TIME = tl.constexpr(4)
-_V_TIME = tl.constexpr(5)
-# The scratch's last two frames.
-_ATTENDED_SPACE = tl.constexpr(4)
-_ATTENDED_TIME = tl.constexpr(5)
-
-# What `_matmul` does with its result.
-_RETURN = tl.constexpr(0)
-_STORE_PROJECTIONS = tl.constexpr(1)
-_STORE_RELU = tl.constexpr(2)
+_TIME = tl.constexpr(3)
 
 
-class Linear(NamedTuple):
-    """Pointers to a linear layer's parameters."""
+class Parameters(NamedTuple):
+    """Pointers to a layer's parameters."""
 
     weight: tl.tensor
     bias: tl.tensor
 
 
-class ProjectionTargets(NamedTuple):
-    """Where the input projection's blocks go: the temporal key and value straight into the ring."""
+class Workspace(NamedTuple):
+    """Pointers to one sample's intermediate results."""
 
-    scratch: tl.tensor
-    k_time: tl.tensor
-    v_time: tl.tensor
+    # In `residuals`, which is float32.
+    slots: tl.tensor  # [N, D], the step's input
+    mixed: tl.tensor  # [N, D], the slots after attention
+    # In `scratch`, which has the matmuls' dtype.
+    space: tl.tensor  # [H, N, D], partial sums of the output projection
+    time: tl.tensor  # [H, N, D]
+    mlp: tl.tensor  # [parts, N, D], partial sums of the MLP's output
+    private: tl.tensor  # `s.private_size` elements for each of the sample's programs
+
+
+class HeadMemory(NamedTuple):
+    """Pointers into the own memory of a program of `attention_kernel`."""
+
+    q: tl.tensor  # [N, E], as are the next three
+    k: tl.tensor
+    v: tl.tensor
+    attended: tl.tensor
+    query_input: tl.tensor  # [N, D], what the query is projected from
+    entry_input: tl.tensor  # and the key and value, if the norms come first
 
 
 @triton.jit
-def rollout_kernel(
-    keys: tl.tensor, values: tl.tensor, scratch: tl.tensor, clip: tl.tensor, out: tl.tensor, counts: tl.tensor,
-    slot_mask: tl.tensor,
-    # The `Weights`.
-    in_weight: tl.tensor, in_bias: tl.tensor,
-    space_weight: tl.tensor, space_bias: tl.tensor, time_weight: tl.tensor, time_bias: tl.tensor,
-    up_weight: tl.tensor, up_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
-    space_norm_weight: tl.tensor, space_norm_bias: tl.tensor, mlp_norm_weight: tl.tensor, mlp_norm_bias: tl.tensor,
-    time_norm_weight: tl.tensor, time_norm_bias: tl.tensor, memory_norm_weight: tl.tensor, memory_norm_bias: tl.tensor,
+def remember_kernel(
+    keys: tl.tensor, values: tl.tensor, counts: tl.tensor, scratch: tl.tensor, clip: tl.tensor,
+    in_weight: tl.tensor, in_bias: tl.tensor, memory_norm_weight: tl.tensor, memory_norm_bias: tl.tensor,
     clip_strides: tl.tuple,
-    frames: tl.tensor, steps: tl.tensor, length: tl.tensor, scale: tl.tensor, eps: tl.tensor,
+    first_frame: tl.tensor, last_frame: tl.tensor, length: tl.tensor, eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Observe `clip`, [B, frames, N, D], and predict `out`, [B, steps, N, D]. The ring is updated in place."""
-    sample = tl.program_id(0).to(tl.int64)
-    sample_stride, frame_stride, slot_stride = clip_strides
-    slot = tl.arange(0, s.padded_slots)[:, None]
-    column = tl.arange(0, s.padded_dim)[None, :]
-    inside = (slot < s.slots) & (column < s.dim)
+    """Add the frames of `clip` from `first_frame` to before `last_frame` to the ring. A program takes one frame."""
+    index = tl.program_id(0).to(tl.int64)
+    sample = index // (last_frame - first_frame)
+    frame = first_frame + index % (last_frame - first_frame)
+    x = _load_frame(clip, clip_strides, sample, frame, s)
+    entry = scratch + index * (s.slots * s.dim)
+    _store_slots(entry, _pre_norm(x, Parameters(memory_norm_weight, memory_norm_bias), eps, s), s)
+    tl.debug_barrier()
 
-    frame_size: tl.constexpr = s.slots * s.qkv_dim
-    input_size: tl.constexpr = s.slots * s.dim
-    keys += sample * length * frame_size
-    values += sample * length * frame_size
-    scratch += sample * (SCRATCH_FRAMES * frame_size + SCRATCH_INPUTS * input_size + s.slots * s.hidden)
-    inputs = scratch + SCRATCH_FRAMES * frame_size
-    hidden = inputs + SCRATCH_INPUTS * input_size
-    input_cells = inputs + slot * s.dim + column
+    position = (tl.maximum(tl.load(counts + sample), 0) + frame) % length
+    offset = (sample * length + position) * (s.slots * s.qkv_dim)
+    in_proj = Parameters(in_weight, in_bias)
+    key = _projection(in_proj, (_TIME + _K) * s.qkv_dim, s.qkv_dim, keys + offset, s.qkv_dim, s)
+    value = _projection(in_proj, (_TIME + _V) * s.qkv_dim, s.qkv_dim, values + offset, s.qkv_dim, s)
+    apply_linears(_slots(entry, s), (key, value), s.outputs, s.inner, relu=False, s=s)
+
+
+@triton.jit
+def attention_kernel(
+    keys: tl.tensor, values: tl.tensor, counts: tl.tensor, scratch: tl.tensor, residuals: tl.tensor,
+    clip: tl.tensor, slot_mask: tl.tensor, out: tl.tensor,
+    in_weight: tl.tensor, in_bias: tl.tensor, space_weight: tl.tensor, time_weight: tl.tensor,
+    space_norm_weight: tl.tensor, space_norm_bias: tl.tensor, time_norm_weight: tl.tensor, time_norm_bias: tl.tensor,
+    memory_norm_weight: tl.tensor, memory_norm_bias: tl.tensor,
+    down_bias: tl.tensor, mlp_norm_weight: tl.tensor, mlp_norm_bias: tl.tensor,
+    clip_strides: tl.tuple,
+    phase: tl.tensor, groups: tl.tensor, batch: tl.tensor, last_frame: tl.tensor, steps: tl.tensor, length: tl.tensor,
+    scale: tl.tensor, eps: tl.tensor,
+    s: tl.constexpr,
+) -> None:  # fmt: skip
+    """One `phase` of the way from `clip`, [B, frames, N, D], to `out`, [B, steps, N, D].
+
+    A program takes one branch of one sample, and one of the `groups` into which the heads are dealt.
+    """
+    # Time takes longer than space, so all its programs start first.
+    per_branch = batch * groups
+    in_time = tl.program_id(0) < per_branch
+    index = tl.program_id(0) % per_branch
+    sample = (index // groups).to(tl.int64)
+    group = index % groups
+    is_first = in_time & (group == 0)  # it writes what all of a sample's programs compute alike
     count = tl.maximum(tl.load(counts + sample), 0)
-    x = tl.zeros((s.padded_slots, s.padded_dim), tl.float32)
+    work = _workspace(scratch, residuals, sample, s)
 
-    # Frames that the ring would forget before the first prediction are skipped.
-    # Hoisted out of this loop, the addresses of all the weights would not fit in registers.
-    for t in tl.range(tl.maximum(frames - length, 0), frames + steps - 1, disable_licm=True):
-        if t < frames:  # otherwise `x` is the last prediction
-            frame = clip + sample * sample_stride + t * frame_stride
-            x = tl.load(frame + slot * slot_stride + column, inside, other=0.0).to(tl.float32)
+    if phase == FIRST_STEP:
+        x = _load_frame(clip, clip_strides, sample, last_frame, s)
+    else:
+        # Rounded before it is fed back, so that a rollout equals its steps.
+        x = _prediction(work, down_bias, Parameters(mlp_norm_weight, mlp_norm_bias), eps, s)
+        x = x.to(out.dtype.element_ty).to(tl.float32)
+        if is_first:
+            steps_taken = tl.where(phase == FINISH, steps, count)
+            _store_slots(out + (sample * steps + steps_taken - 1) * (s.slots * s.dim), x, s)
+    if phase == FINISH:
+        tl.debug_barrier()  # every thread has read the count
+        tl.store(counts + sample, count + last_frame)
+        return
+    if is_first:
+        _store_slots(work.slots, x, s)
 
-        # Project, and add the frame to the ring.
-        if s.pre_norm:
-            tl.store(input_cells, _norm(x, space_norm_weight, space_norm_bias, eps, s), inside)
-            tl.store(input_cells + input_size, _norm(x, time_norm_weight, time_norm_bias, eps, s), inside)
-            tl.store(input_cells + 2 * input_size, _norm(x, memory_norm_weight, memory_norm_bias, eps, s), inside)
-        else:
-            tl.store(input_cells, x, inside)
-        tl.debug_barrier()
-        newest = (count + t) % length * frame_size
-        predicts = t >= frames - 1  # earlier frames are only remembered
-        first_block = tl.where(predicts, _Q, _K_TIME)
-        targets = ProjectionTargets(scratch, keys + newest, values + newest)
-        in_proj = Linear(in_weight, in_bias)
-        _matmul(inputs, in_proj, s.dim, s.qkv_dim, first_block, _V_TIME + 1, _STORE_PROJECTIONS, targets, s)
-        tl.debug_barrier()
+    own = _head_memory(work.private + tl.where(in_time, group, s.heads + group) * s.private_size, s)
+    space_norm = Parameters(space_norm_weight, space_norm_bias)
+    query_norm = _choose(in_time, Parameters(time_norm_weight, time_norm_bias), space_norm)
+    _store_slots(own.query_input, _pre_norm(x, query_norm, eps, s), s)
+    if s.pre_norm:
+        entry_norm = _choose(in_time, Parameters(memory_norm_weight, memory_norm_bias), space_norm)
+        _store_slots(own.entry_input, _norm(x, entry_norm, eps, s), s)
+    tl.debug_barrier()
 
-        if predicts:
-            ring = Ring(filled=tl.minimum(count + t + 1, length).to(tl.int32), newest=0, length=length)
-            _attend(scratch, keys, values, ring, slot_mask + sample * s.slots, scale, s)
-            tl.debug_barrier()
-            attended_space = scratch + _ATTENDED_SPACE * frame_size
-            space = _linear(attended_space, Linear(space_weight, space_bias), s.qkv_dim, s)
-            attended_time = scratch + _ATTENDED_TIME * frame_size
-            time = _linear(attended_time, Linear(time_weight, time_bias), s.qkv_dim, s)
-            if s.pre_norm:
-                x = x * (1 if s.single_residual else 2) + space + time
-            elif s.single_residual:
-                x = _norm(x + space + time, space_norm_weight, space_norm_bias, eps, s)
-            else:
-                from_space = _norm(x + space, space_norm_weight, space_norm_bias, eps, s)
-                x = from_space + _norm(x + time, time_norm_weight, time_norm_bias, eps, s)
-
-            # The MLP.
-            tl.store(input_cells, _norm(x, mlp_norm_weight, mlp_norm_bias, eps, s) if s.pre_norm else x, inside)
-            tl.debug_barrier()
-            up = Linear(up_weight, up_bias)
-            _matmul(inputs, up, s.dim, s.hidden, first_block=0, end_block=1, epilogue=_STORE_RELU, target=hidden, s=s)
-            tl.debug_barrier()
-            x += _linear(hidden, Linear(down_weight, down_bias), s.hidden, s)
-            if not s.pre_norm:
-                x = _norm(x, mlp_norm_weight, mlp_norm_bias, eps, s)
-
-            # Rounded before it is fed back, so that a rollout equals its steps.
-            predicted = x.to(out.dtype.element_ty)
-            out_frame = sample * steps + t - (frames - 1)
-            tl.store(out + (out_frame * s.slots + slot) * s.dim + column, predicted, inside)
-            x = predicted.to(tl.float32)
-    tl.debug_barrier()  # every thread has read the count
-    tl.store(counts + sample, count + frames + steps - 1)
-
-
-@triton.jit
-def _norm(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, s.padded_dim)[None, :]
-    x_hat, _ = standardise(x, column, s.dim, eps)
-    return x_hat * load_vector(weight, column, s.dim) + load_vector(bias, column, s.dim)
-
-
-@triton.jit
-def _linear(source: tl.tensor, layer: Linear, in_features: tl.constexpr, s: tl.constexpr) -> tl.tensor:
-    """Apply a layer with D outputs to the [N, in_features] at `source`."""
-    return _matmul(source, layer, in_features, s.dim, first_block=0, end_block=1, epilogue=_RETURN, target=None, s=s)
-
-
-@triton.jit
-def _matmul(
-    source: tl.tensor,
-    layer: Linear,
-    in_features: tl.constexpr,
-    block_rows: tl.constexpr,
-    first_block: tl.tensor,
-    end_block: tl.constexpr,
-    epilogue: tl.constexpr,
-    target: tl.tensor,
-    s: tl.constexpr,
-) -> tl.tensor:
-    """Apply some blocks of a layer, each of `block_rows` outputs, to the [N, in_features] at `source`.
-
-    A block is cut into tiles of `s.padded_dim` outputs, and a tile is summed over chunks of `s.inner` inputs. All three
-    are one flat loop, so that the pipeline of weights does not drain between tiles. Returns the last tile.
-
-    `target` is `ProjectionTargets` for `_STORE_PROJECTIONS`, and a pointer for `_STORE_RELU`.
-    """
-    tiles: tl.constexpr = (block_rows + s.padded_dim - 1) // s.padded_dim
-    chunks: tl.constexpr = (in_features + s.inner - 1) // s.inner
-    slot = tl.arange(0, s.padded_slots)[:, None]
-    total = tl.zeros((s.padded_dim, s.padded_slots), tl.float32)
-    for index in tl.range(first_block * tiles * chunks, end_block * tiles * chunks, num_stages=s.stages):
-        block = index // (tiles * chunks)
-        chunk = index % chunks
-        row = index // chunks % tiles * s.padded_dim + tl.arange(0, s.padded_dim)
-        column = chunk * s.inner + tl.arange(0, s.inner)[None, :]
-        block_source = source
-        if s.pre_norm and epilogue == _STORE_PROJECTIONS:
-            # Space reads the first input, the temporal query the second, and the temporal key and value the third.
-            block_source += tl.minimum(tl.maximum(block - _V, 0), 2) * (s.slots * in_features)
-        x = tl.load(block_source + slot * in_features + column, (slot < s.slots) & (column < in_features), other=0.0)
-        weight_cells = layer.weight + (block * block_rows + row[:, None]) * in_features + column
-        weight = tl.load(weight_cells, (row[:, None] < block_rows) & (column < in_features), other=0.0)
-        bias = load_vector(layer.bias + block * block_rows, row[:, None], block_rows)
-        total = tl.where(chunk == 0, bias, total) + dot(weight, tl.trans(x), s)
-        if epilogue != _RETURN and chunk == chunks - 1:
-            if epilogue == _STORE_PROJECTIONS:
-                in_ring = tl.where(block == _K_TIME, target.k_time, target.v_time)
-                pointer = tl.where(block < _K_TIME, target.scratch + block * (s.slots * block_rows), in_ring)
-                result = total
-            else:
-                pointer = target
-                result = tl.where(total < 0, 0.0, total)
-            cells = pointer + slot * block_rows + row[None, :]
-            tl.store(cells, tl.trans(result), (slot < s.slots) & (row[None, :] < block_rows))
-    return tl.trans(total)
-
-
-@triton.jit
-def _attend(
-    scratch: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    ring: Ring,
-    slot_mask: tl.tensor,
-    scale: tl.tensor,
-    s: tl.constexpr,
-) -> None:
-    """Attend in space and time with the op's own device functions, on rows that run over slots and heads together.
-
-    The pointers are already at this program's sample, so the sample is 0 here.
-    """
-    frame_size: tl.constexpr = s.slots * s.qkv_dim
-    column = tl.arange(0, s.padded_head_dim)[None, :]
-    for first_row in range(0, s.slots * s.heads, s.rows):
-        row = first_row + tl.arange(0, s.rows)[:, None]
-        slot = row // s.heads
-        head = row % s.heads
-        program = Program(sample=0, head=head, slot_mask=slot_mask, scale=scale, dropout=None, window=None)
-        tile = StreamTile(split=row * 0, slot=slot, column=column)
-        q = dense_view(scratch + _Q * frame_size, 0, head, 1, s)
-        k = dense_view(scratch + _K * frame_size, 0, head, 1, s)
-        v = dense_view(scratch + _V * frame_size, 0, head, 1, s)
+    frame = count + last_frame
+    ring = Ring(filled=tl.minimum(frame + 1, length).to(tl.int32), newest=(frame % length).to(tl.int32), length=length)
+    out_weight = tl.where(in_time, time_weight, space_weight)
+    partial_sums = tl.where(in_time, work.time, work.space)
+    # Hoisted out of this loop, the addresses of all the tiles would not fit in registers.
+    for head in tl.range(group, s.heads, groups, disable_licm=True):
         past = Branch(
-            query=dense_view(scratch + _Q_TIME * frame_size, 0, head, 1, s),
-            key=Source(dense_view(keys, 0, head, 1, s), ages=None),
-            value=Source(dense_view(values, 0, head, 1, s), ages=None),
+            query=_head_view(own.q, s),
+            key=Source(dense_view(keys, sample, head, length, s), ages=None),
+            value=Source(dense_view(values, sample, head, length, s), ages=None),
             ring=ring,
         )
-        space = attend_space_streamed(program, q, k, v, tile, s)
-        time, _ = attend_streamed(program, past, tile, in_time=True, s=s)
-        inside = (slot < s.slots) & (column < s.head_dim)
-        store(dense_view(scratch + _ATTENDED_SPACE * frame_size, 0, head, 1, s), 0, slot, column, inside, space)
-        store(dense_view(scratch + _ATTENDED_TIME * frame_size, 0, head, 1, s), 0, slot, column, inside, time)
+        _project(Parameters(in_weight, in_bias), head, in_time, own, past, s)
+        tl.debug_barrier()
+        program = Program(sample, head, slot_mask + sample * s.slots, scale, dropout=None, window=None)
+        _attend(program, in_time, own, past, s)
+        tl.debug_barrier()
+        weight = Matrix(out_weight + head * s.head_dim, s.dim, s.head_dim, stride=s.qkv_dim)
+        out_proj = Linear(weight, bias=None, output=_slots(partial_sums + head * (s.slots * s.dim), s))
+        apply_linears(_head_matrix(own.attended, s), (out_proj,), s.padded_dim, s.back_inner, relu=False, s=s)
+
+
+@triton.jit
+def _project(
+    in_proj: Parameters, head: tl.tensor, in_time: tl.tensor, own: HeadMemory, past: Branch, s: tl.constexpr
+) -> None:
+    """Write one head's query, key and value. The temporal key and value go straight into the ring."""
+    newest = past.ring.newest * past.key.entries.frame_stride
+    key_target = tl.where(in_time, past.key.entries.pointer + newest, own.k)
+    value_target = tl.where(in_time, past.value.entries.pointer + newest, own.v)
+    stride = tl.where(in_time, s.qkv_dim, s.head_dim)
+    first_row = tl.where(in_time, _TIME * s.qkv_dim, 0) + head * s.head_dim
+    query = _projection(in_proj, first_row + _Q * s.qkv_dim, s.head_dim, own.q, s.head_dim, s)
+    key = _projection(in_proj, first_row + _K * s.qkv_dim, s.head_dim, key_target, stride, s)
+    value = _projection(in_proj, first_row + _V * s.qkv_dim, s.head_dim, value_target, stride, s)
+    if s.pre_norm:
+        apply_linears(_slots(own.query_input, s), (query,), s.outputs, s.inner, relu=False, s=s)
+        apply_linears(_slots(own.entry_input, s), (key, value), s.outputs, s.inner, relu=False, s=s)
+    else:
+        apply_linears(_slots(own.query_input, s), (query, key, value), s.outputs, s.inner, relu=False, s=s)
+
+
+@triton.jit
+def _attend(program: Program, in_time: tl.tensor, own: HeadMemory, past: Branch, s: tl.constexpr) -> None:
+    """Write one head's attention to `own.attended`, with the time-space op's own functions."""
+    column = tl.arange(0, s.padded_head_dim)[None, :]
+    for first_slot in range(0, s.slots, s.rows):
+        tile = stream_tile(first_slot, s)
+        if in_time:
+            attended = attend_streamed(program, past, tile, in_time=True, s=s)[0]
+        else:
+            attended = attend_space_streamed(program, past.query, _head_view(own.k, s), _head_view(own.v, s), tile, s)
+        store_tile(_head_matrix(own.attended, s), first_slot + tl.arange(0, s.rows)[:, None], column, attended)
+
+
+@triton.jit
+def mlp_kernel(
+    scratch: tl.tensor, residuals: tl.tensor, counts: tl.tensor,
+    space_bias: tl.tensor, time_bias: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor, down_weight: tl.tensor,
+    space_norm_weight: tl.tensor, space_norm_bias: tl.tensor, time_norm_weight: tl.tensor, time_norm_bias: tl.tensor,
+    mlp_norm_weight: tl.tensor, mlp_norm_bias: tl.tensor,
+    groups: tl.tensor, eps: tl.tensor,
+    s: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one sample, and one of the `groups` into which the MLP's parts are dealt. It counts the step."""
+    sample = (tl.program_id(0) // groups).to(tl.int64)
+    group = tl.program_id(0) % groups
+    count = tl.maximum(tl.load(counts + sample, group == 0, other=0), 0)
+    work = _workspace(scratch, residuals, sample, s)
+    x = _load_slots(work.slots, s)
+    space = _add_up(work.space, s.heads, space_bias, s)
+    time = _add_up(work.time, s.heads, time_bias, s)
+    space_norm = Parameters(space_norm_weight, space_norm_bias)
+    if s.pre_norm:
+        mixed = x * (1 if s.single_residual else 2) + space + time
+    elif s.single_residual:
+        mixed = _norm(x + space + time, space_norm, eps, s)
+    else:
+        time_norm = Parameters(time_norm_weight, time_norm_bias)
+        mixed = _norm(x + space, space_norm, eps, s) + _norm(x + time, time_norm, eps, s)
+
+    # This program's own memory: the [N, D] input, and then the [N, units] hidden units.
+    mlp_input = work.private + group * s.private_size
+    _store_slots(mlp_input, _pre_norm(mixed, Parameters(mlp_norm_weight, mlp_norm_bias), eps, s), s)
+    tl.debug_barrier()  # also, every thread has now read the count
+    if group == 0:
+        _store_slots(work.mixed, mixed, s)
+        tl.store(counts + sample, count + 1)
+
+    for part in tl.range(group, s.parts, groups, disable_licm=True):
+        first_unit = part * s.units
+        units = s.units if s.hidden % s.units == 0 else tl.minimum(s.hidden - first_unit, s.units)
+        hidden = Matrix(mlp_input + s.slots * s.dim, s.slots, units, s.units)
+        up = Linear(Matrix(up_weight + first_unit * s.dim, units, s.dim, s.dim), up_bias + first_unit, hidden)
+        apply_linears(_slots(mlp_input, s), (up,), s.outputs, s.inner, relu=True, s=s)
+        tl.debug_barrier()
+        partial_sum = _slots(work.mlp + part * (s.slots * s.dim), s)
+        down = Linear(Matrix(down_weight + first_unit, s.dim, units, s.hidden), bias=None, output=partial_sum)
+        apply_linears(hidden, (down,), s.padded_dim, s.back_inner, relu=False, s=s)
+        tl.debug_barrier()  # the next part overwrites `hidden`
+
+
+@triton.jit
+def _workspace(scratch: tl.tensor, residuals: tl.tensor, sample: tl.tensor, s: tl.constexpr) -> Workspace:
+    size: tl.constexpr = s.slots * s.dim
+    slots = residuals + sample * (2 * size)
+    space = scratch + sample * s.scratch_size
+    time = space + s.heads * size
+    mlp = time + s.heads * size
+    return Workspace(slots, slots + size, space, time, mlp, private=mlp + s.parts * size)
+
+
+@triton.jit
+def _head_memory(start: tl.tensor, s: tl.constexpr) -> HeadMemory:
+    size: tl.constexpr = s.slots * s.head_dim
+    inputs = start + 4 * size
+    return HeadMemory(start, start + size, start + 2 * size, start + 3 * size, inputs, inputs + s.slots * s.dim)
+
+
+@triton.jit
+def _prediction(
+    work: Workspace, down_bias: tl.tensor, mlp_norm: Parameters, eps: tl.tensor, s: tl.constexpr
+) -> tl.tensor:
+    """The block's output, from what `mlp_kernel` left."""
+    x = _load_slots(work.mixed, s) + _add_up(work.mlp, s.parts, down_bias, s)
+    return x if s.pre_norm else _norm(x, mlp_norm, eps, s)
+
+
+@triton.jit
+def _add_up(partial_sums: tl.tensor, count: tl.constexpr, bias: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """A linear layer's output, from its [count, N, D] partial sums."""
+    total = _load_for_each_slot(bias, s)
+    for index in tl.static_range(count):
+        total = total + _load_slots(partial_sums + index * (s.slots * s.dim), s)
+    return total
+
+
+@triton.jit
+def _projection(
+    in_proj: Parameters,
+    first_row: tl.tensor,
+    rows: tl.constexpr,
+    target: tl.tensor,
+    target_stride: tl.tensor,
+    s: tl.constexpr,
+) -> Linear:
+    """Some rows of the input projection, whose [N, rows] output goes to `target`."""
+    weight = Matrix(in_proj.weight + first_row * s.dim, rows, s.dim, s.dim)
+    return Linear(weight, in_proj.bias + first_row, output=Matrix(target, s.slots, rows, target_stride))
+
+
+@triton.jit
+def _choose(condition: tl.tensor, if_true: Parameters, if_false: Parameters) -> Parameters:
+    weight = tl.where(condition, if_true.weight, if_false.weight)
+    return Parameters(weight, bias=tl.where(condition, if_true.bias, if_false.bias))
+
+
+@triton.jit
+def _norm(x: tl.tensor, norm: Parameters, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, s.padded_dim)[None, :]
+    x_hat, _ = standardise(x, column, s.dim, eps)
+    return x_hat * _load_for_each_slot(norm.weight, s) + _load_for_each_slot(norm.bias, s)
+
+
+@triton.jit
+def _pre_norm(x: tl.tensor, norm: Parameters, eps: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """`norm(x)` in a pre-norm block, and `x` otherwise."""
+    return _norm(x, norm, eps, s) if s.pre_norm else x
+
+
+@triton.jit
+def _slots(pointer: tl.tensor, s: tl.constexpr) -> Matrix:
+    """The contiguous [N, D] at `pointer`."""
+    return Matrix(pointer, s.slots, s.dim, s.dim)
+
+
+@triton.jit
+def _load_slots(pointer: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    return load_tile(_slots(pointer, s), tl.arange(0, s.padded_slots)[:, None], tl.arange(0, s.padded_dim)[None, :])
+
+
+@triton.jit
+def _load_for_each_slot(vector: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """[D] as [N, D]. Loaded as one row, it would get a layout of its own and pass through shared memory."""
+    column = tl.broadcast_to(tl.arange(0, s.padded_dim)[None, :], (s.padded_slots, s.padded_dim))
+    return load_vector(vector, column, s.dim)
+
+
+@triton.jit
+def _store_slots(pointer: tl.tensor, x: tl.tensor, s: tl.constexpr) -> None:
+    store_tile(_slots(pointer, s), tl.arange(0, s.padded_slots)[:, None], tl.arange(0, s.padded_dim)[None, :], x)
+
+
+@triton.jit
+def _load_frame(clip: tl.tensor, strides: tl.tuple, sample: tl.tensor, frame: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    """`clip[sample, frame]` in float32."""
+    sample_stride, frame_stride, slot_stride = strides
+    slots = Matrix(clip + sample * sample_stride + tl.cast(frame, tl.int64) * frame_stride, s.slots, s.dim, slot_stride)
+    return load_tile(slots, tl.arange(0, s.padded_slots)[:, None], tl.arange(0, s.padded_dim)[None, :]).to(tl.float32)
+
+
+@triton.jit
+def _head_view(pointer: tl.tensor, s: tl.constexpr) -> View:
+    """The contiguous [N, E] at `pointer`, as attention reads it."""
+    return View(pointer, frame_stride=0, slot_stride=s.head_dim)
+
+
+@triton.jit
+def _head_matrix(pointer: tl.tensor, s: tl.constexpr) -> Matrix:
+    return Matrix(pointer, s.slots, s.head_dim, s.head_dim)

@@ -198,6 +198,8 @@ class NormTile(NamedTuple):
 def _norm_tile(first_row: tl.tensor, rows: tl.tensor, s: tl.constexpr) -> NormTile:
     row = first_row + tl.arange(0, s.rows)[:, None]
     column = tl.arange(0, s.padded_width)[None, :]
+    # With a column for every cell, parameters are loaded in the tile's own layout, and not through shared memory.
+    column = tl.broadcast_to(column, (s.rows, s.padded_width))
     return NormTile(offset=row.to(tl.int64) * s.width + column, inside=(row < rows) & (column < s.width), column=column)
 
 
@@ -254,13 +256,13 @@ def norm_backward_kernel(
         residual = tl.load(x + tile.offset, tile.inside, other=0.0).to(tl.float32)
         grad = tl.load(grad_output + tile.offset, tile.inside, other=0.0).to(tl.float32)
         x_hat, rstd = _standardised_sum(residual, y, linear_bias, tile, eps, s)
-        grad_sum = standardise_backward(grad * load_vector(weight, column, s.width), x_hat, rstd, s.width)
+        grad_sum = standardise_backward(grad * load_vector(weight, tile.column, s.width), x_hat, rstd, s.width)
         grad_linear_bias += grad_sum
         grad_weight += grad * x_hat
         grad_bias += grad
         if s.paired:
             x_hat, rstd = _standardised_sum(residual, y2, linear_bias2, tile, eps, s)
-            grad_sum2 = standardise_backward(grad * load_vector(weight2, column, s.width), x_hat, rstd, s.width)
+            grad_sum2 = standardise_backward(grad * load_vector(weight2, tile.column, s.width), x_hat, rstd, s.width)
             grad_linear_bias2 += grad_sum2
             grad_weight2 += grad * x_hat
             tl.store(grad_y2 + tile.offset, grad_sum2, tile.inside)

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch._dynamo import compiled_autograd
 
-from statm_kernels import STATM, use_backend
+from statm_kernels import STATM, RingMemory, use_backend
 from statm_kernels.layers.statm_fusion import plan_for
+from statm_kernels.runtime import tuning
 from tests.support.blocks import (
     ODD_SIZES,
     assert_inference_matches,
@@ -18,6 +19,18 @@ from tests.support.blocks import (
 from tests.support.compare import assert_agree, gradients
 
 SMALL = {"dim": 16, "heads": 2, "qkv_dim": 16, "mlp_dim": 32}
+TRITON_MARKS = [pytest.mark.triton, pytest.mark.private_api, *[pytest.mark.gpu] * torch.cuda.is_available()]
+on_triton = pytest.mark.parametrize("backend", [pytest.param("triton", marks=TRITON_MARKS)], indirect=True)
+
+
+def with_settings(run, **changes):
+    """`run()`, with changes to the launch table's rows of these names."""
+    with tuning.forcing({}) as asked:
+        run()
+    questions = [question for question in asked if question.name in changes]
+    assert {question.name for question in questions} == set(changes)
+    with tuning.forcing({x: {**tuning.alternatives(x)[0], **changes[x.name]} for x in questions}):
+        return run()
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -49,6 +62,65 @@ def test_inference_at_the_papers_sizes(backend, device, settings, slots):
     assert_inference_matches(
         scrambled_block(device, **settings), torch.randn(batch, 2, slots, 128, device=device), 1e-5
     )
+
+
+@on_triton
+@torch.no_grad()
+def test_a_program_may_take_several_heads_and_parts(backend, device):
+    """As it does in a large batch. The MLP's last part is a short one."""
+    block = scrambled_block(device, **ODD_SIZES, capacity=3)
+    clip = torch.randn(1, 2, 5, 20, device=device)
+    one = {"programs": 1}
+    grouped = with_settings(lambda: block.rollout(clip, 2), block_attention=one, block_mlp=one)
+    assert torch.equal(grouped, block.rollout(clip, 2))
+
+
+@on_triton
+@pytest.mark.parametrize("capacity", [1, 3])
+@torch.no_grad()
+def test_a_rollout_equals_its_steps(backend, device, capacity):
+    # Only full rows show a difference in rounding, and the interpreter would be slow on them.
+    sizes, batch = ({}, 4) if device == "cuda" else (SMALL, 1)
+    block = scrambled_block(device, **sizes, capacity=capacity)
+    clip = torch.randn(batch, 4, 11, block.attention.dim, device=device)
+    predictions, stream = run_steps(block, clip, RingMemory(capacity).stream())
+    first = predictions[:, -1]
+    second, _ = block(first, stream)
+    assert torch.equal(block.rollout(clip, 2), torch.stack([first, second], 1))
+
+
+@on_triton
+@torch.no_grad()
+def test_the_launch_table_says_which_blocks_are_composed(backend, device):
+    def is_fused(block, slots):
+        clip = torch.randn(1, 1, slots, block.attention.dim, device=device)
+        fused, weights = plan_for(block.to(device), clip, None)
+        return fused.rollout(clip, 1, block.capacity, None, weights) is not None
+
+    small = STATM(**SMALL)
+    assert is_fused(small, slots=3)
+    assert not with_settings(lambda: is_fused(small, slots=3), block_inference={"fused": False})
+    assert not is_fused(small, slots=33)
+    assert not is_fused(STATM(heads=1, qkv_dim=256), slots=24)
+
+
+@on_triton
+def test_training_follows_a_changed_launch_table(backend, device):
+    block = scrambled_block(device, **SMALL)
+    clip = torch.randn(1, 1, 3, 16, device=device)
+    assert_training_matches(block, clip, 1e-5)
+    # This fails unless the norms are planned, and so looked up, anew.
+    with_settings(lambda: assert_training_matches(block, clip, 1e-5), block_norm_backward={"rows": 1})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("settings", "slots"),
+    [({"norm": "pre"}, 24), ({"dim": 192, "qkv_dim": 192, "mlp_dim": 200}, 7), ({"heads": 2, "qkv_dim": 200}, 3)],
+)
+def test_inference_on_several_tiles(settings, slots):
+    block = scrambled_block("cuda", capacity=2, **settings)
+    assert_inference_matches(block, torch.randn(1, 2, slots, block.attention.dim, device="cuda"), 1e-5)
 
 
 @pytest.mark.parametrize(
