@@ -9,7 +9,10 @@ from torch import Tensor
 from triton import JITFunction, cdiv
 
 from statm_kernels.ops.ragged.arguments import Inputs, Options
-from statm_kernels.ops.ragged.triton_kernels import forward_kernel, key_grad_kernel, query_grad_kernel
+from statm_kernels.ops.ragged.triton_backward import backward_kernel, delta_kernel
+from statm_kernels.ops.ragged.triton_forward import forward_kernel
+from statm_kernels.runtime import compat, tuning
+from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import dropout_threshold_and_scale
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_common import leading_strides
@@ -18,18 +21,25 @@ from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, L
 
 @dataclass(frozen=True)
 class Settings:
-    """The kernels' `s`."""
+    """The kernels' `s`. The fields from `tile` to `registers` come from `launch_table/ragged.toml`."""
 
     heads: int
     head_dim: int
     has_dropout: bool
     training: bool
     operand: tl.dtype
+    spans: int  # programs that share a head's columns
+    tile: int  # rows of a program
+    step: int  # rows of the other side that it takes at a time
+    probes: int  # offsets that a row reads in each round of the search for its group
+    band: int  # columns of one row that neighbouring threads read
     inner: int  # columns in one matmul of queries and keys
-    chunk: int  # columns that a program writes
-    chunks: int
-    tile: int = 16  # rows of a program, and of each step over the other side
-    warps: int = 4
+    stages: int  # how many of those matmuls have their loads in flight
+    chunk: int  # columns that a program writes at a time
+    span: int  # columns that it writes in all
+    warps: int
+    kept_keys: int = 0  # keys of each group whose weights the backward pass stores, rather than computing them again
+    registers: int | None = None  # the most that a thread may use
     precision: str = FULL_PRECISION
 
     @property
@@ -37,19 +47,29 @@ class Settings:
         """The length of a row in memory, from which the launcher works out alignment."""
         return self.head_dim
 
+    def programs(self, rows: int) -> int:
+        """How many programs cover so many queries or keys."""
+        return cdiv(rows, self.tile) * self.heads * self.spans
 
-def settings_for(heads: int, head_dim: int, dtype: torch.dtype, has_dropout: bool, training: bool) -> Settings:
-    """The settings of the kernels for one call."""
-    chunk = min(padded(head_dim), 128)
+
+def settings_for(name: str, q: Tensor, options: Options, training: bool) -> Settings:
+    """The settings of the kernel that the launch table calls `name`."""
+    _, heads, head_dim = q.shape
+    tf32 = q.dtype == torch.float32 and compat.matmul_uses_tf32()
+    tiling = dict(tuning.lookup(name, dtype="tf32" if tf32 else q.dtype, head_dim=head_dim))
+    whole_head = padded(head_dim)
+    tiling["inner"] = min(tiling["inner"], whole_head)
+    tiling["chunk"] = min(tiling.get("chunk", whole_head), whole_head)
+    tiling["span"] = min(tiling.get("span", tiling["chunk"]), whole_head)
+    tiling["band"] = min(tiling["band"], tiling["inner"], tiling["chunk"])
     return Settings(
         heads=heads,
         head_dim=head_dim,
-        has_dropout=has_dropout,
+        has_dropout=bool(options.dropout_p),
         training=training,
-        operand=OPERAND_TYPES[dtype],
-        inner=min(padded(head_dim), 16 if dtype == torch.float32 else 64),
-        chunk=chunk,
-        chunks=cdiv(head_dim, chunk),
+        operand=OPERAND_TYPES[q.dtype],
+        spans=cdiv(head_dim, tiling["span"]),
+        **tiling,
     )
 
 
@@ -65,16 +85,20 @@ class Kernels:
         strides = [leading_strides(x, 2) for x in (inputs.q, inputs.k, inputs.v)]
         scalars = [queries, keys, groups, options.scale_for(head_dim), *dropout_threshold_and_scale(options.dropout_p)]
 
-        def launch(kernel: JITFunction, rows: int, more_pointers: list[torch.dtype], settings: Settings) -> Launch:
-            programs = cdiv(rows, settings.tile) * heads * settings.chunks
+        def launch(kernel: JITFunction, programs: int, more_pointers: list[torch.dtype], settings: Settings) -> Launch:
             return Launch(kernel, programs, input_pointers + more_pointers, strides, scalars, settings)
 
-        settings = settings_for(heads, head_dim, dtype, options.dropout_p > 0, training)
-        self.forward_launch = launch(forward_kernel, queries, [dtype, torch.float32], settings)
-        settings = replace(settings, training=True)
-        common = [dtype, torch.float32, torch.float32]  # grad_output, logsumexps, deltas
-        self.query_grad_launch = launch(query_grad_kernel, queries, [*common, dtype], settings)
-        self.key_grad_launch = launch(key_grad_kernel, keys, [*common, dtype, dtype], settings)
+        forward = settings_for("ragged_forward", inputs.q, options, training)
+        self.forward_launch = launch(forward_kernel, forward.programs(queries), [dtype, torch.float32], forward)
+        if not training:
+            return
+        backward = settings_for("ragged_backward", inputs.q, options, training)
+        delta = replace(settings_for("ragged_delta", inputs.q, options, training), kept_keys=backward.kept_keys)
+        common = [dtype, torch.float32, torch.float32, torch.float32]  # grad_output, logsumexps, deltas, kept
+        self.delta_launch = launch(delta_kernel, delta.programs(queries), common, delta)
+        programs = backward.programs(keys) + backward.programs(queries)
+        self.backward_launch = launch(backward_kernel, programs, [*common, dtype, dtype, dtype], backward)
+        self._new_kept = Buffer((queries, heads, 2, backward.kept_keys), torch.float32).allocator(inputs.q.device)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
         """Write the output, and in training the log-sum-exps."""
@@ -88,5 +112,6 @@ class Kernels:
         (logsumexps,) = saved
         grads = Inputs._make(grad_inputs)
         deltas = torch.empty_like(logsumexps)
-        self.query_grad_launch((*inputs, grad_output, logsumexps, deltas, grads.q))
-        self.key_grad_launch((*inputs, grad_output, logsumexps, deltas, grads.k, grads.v))
+        common = (*inputs, grad_output, logsumexps, deltas, self._new_kept())
+        self.delta_launch(common)
+        self.backward_launch((*common, grads.q, grads.k, grads.v))

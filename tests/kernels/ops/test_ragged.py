@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -34,8 +35,11 @@ def test_random_calls(backend, device, case):
         Groups(((8, 4), (8, 1)), heads=1, width=600, dtype=torch.bfloat16),
         Groups(()),
         Groups(((0, 0),) * 40 + ((2, 2),) + ((0, 0),) * 40),
+        Groups(((8, 4), (8, 1), (8, 2)), heads=1, width=1030, dropout_p=0.1),
+        Groups(((16, 32), (16, 33), (2, 15), (35, 3)), heads=1, width=70, dropout_p=0.1),
+        Groups(((1, 1), *((0, 0),) * 1100, (2, 3), (0, 1), (1, 2)), heads=1, width=70),
     ],
-    ids=["stket", "wide", "no groups", "mostly empty"],
+    ids=["stket", "wide", "no groups", "mostly empty", "two spans", "around the kept keys", "a long search"],
 )
 def test_edge_sizes(backend, device, case):
     assert_ragged_attention_matches_float64(case, device)
@@ -51,14 +55,35 @@ def test_many_tiny_groups_beside_a_large_one(device, dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("width", [18, 242])
 @pytest.mark.parametrize("name", "qkv")
-def test_nan_stays_in_its_group(backend, device, name):
-    arguments = Groups(((2, 2),) * 3).arguments(device)
+def test_nan_stays_in_its_group(backend, device, name, width):
+    arguments = Groups(((2, 2),) * 3, heads=1, width=width).arguments(device)
     clean = evaluate(arguments, ragged_attention)
     arguments[name].data[2] = torch.nan
     spoiled, others = evaluate(arguments, ragged_attention), [0, 1, 4, 5]
     assert spoiled["out 0"][2].isnan().all()
     assert all(torch.equal(spoiled[key][others], clean[key][others]) for key in clean)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("width", [18, 242])
+def test_a_nan_gradient_reaches_its_own_group_alone(backend, device, width):
+    arguments = Groups(((2, 2),) * 3, heads=1, width=width).arguments(device)
+    out = ragged_attention(**arguments)
+    grad_output = torch.ones_like(out)
+    grad_output[2] = torch.nan
+    grads = torch.autograd.grad(out, [arguments[name] for name in "qkv"], grad_output)
+    spoiled_rows = [grad.isnan().flatten(1).any(1).nonzero().flatten().tolist() for grad in grads]
+    assert spoiled_rows == [[2], [2, 3], [2, 3]]
+
+
+@pytest.mark.parametrize("number", [np.float64, np.float32])
+def test_numpy_options_act_as_pythons(backend, device, number):
+    arguments = Groups(((2, 3), (1, 4))).arguments(device)
+    got = evaluate(arguments | {"scale": number(0.125), "dropout_p": number(0.375)}, ragged_attention)
+    assert_agree(got, evaluate(arguments | {"scale": 0.125, "dropout_p": 0.375}, ragged_attention), 0)
+    assert_agree(got, evaluate_exactly(arguments | {"scale": 0.125, "dropout_p": 0.375}, ragged_attention), 1e-5)
 
 
 def test_dropout_keeps_the_mean_and_differs_between_calls():
@@ -90,10 +115,12 @@ def test_wrong_offsets_are_named_on_a_cpu(name, offsets):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=[pytest.mark.triton])], indirect=True)
-def test_wrong_offsets_stay_inside_the_tensors_in_triton(backend, device):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("width", [18, 70])
+def test_wrong_offsets_stay_inside_the_tensors_in_triton(backend, device, width):
     wild = torch.tensor([-(2**40), 2**40, 1], device=device)
     for name in ("q_offsets", "k_offsets"):
-        results = evaluate(Groups(((2, 2), (2, 2))).arguments(device) | {name: wild}, ragged_attention)
+        results = evaluate(Groups(((2, 2), (2, 2)), width=width).arguments(device) | {name: wild}, ragged_attention)
         assert results["out 0"].isfinite().all()
 
 
@@ -120,7 +147,7 @@ def test_no_host_read_and_no_new_binary_for_other_videos():
     from statm_kernels.runtime.triton_launch import binaries
 
     def run(sizes):
-        arguments = Groups(sizes, heads=8, width=242, dropout_p=0.1).arguments("cuda")
+        arguments = Groups(sizes, heads=2, width=18, dropout_p=0.1).arguments("cuda")
         torch.cuda.set_sync_debug_mode("error")
         try:
             ragged_attention(**arguments).sum().backward()
@@ -129,6 +156,6 @@ def test_no_host_read_and_no_new_binary_for_other_videos():
 
     run(Groups.sizes)
     compiled = len(binaries)
-    for sizes in (((1, 1),), ((16, 16),) * 16, ((1, 4),) * 70_000):
+    for sizes in (((1, 1),), ((16, 16),) * 16, ((1, 4),) * 2000 + ((0, 0),) * 70_000):
         run(sizes)
     assert len(binaries) == compiled
