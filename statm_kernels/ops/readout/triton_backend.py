@@ -7,6 +7,7 @@ A program takes a span of one image's positions.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
@@ -14,11 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, SPAN, Inputs, Options, finish_grads
+from statm_kernels.runtime import tuning
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_common import Rows, dot, leading_strides, load_rows, load_vector
 from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
-
-_TILE_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Settings:
     padded_width: int
     outputs: int
     tile: int  # positions per matmul
+    warps: int
     operand: tl.dtype
     precision: str = FULL_PRECISION
     padded_outputs: int = MAX_OUTPUTS
     span: int = SPAN  # positions per program
-    warps: int = 4
 
 
 @triton.jit
@@ -121,19 +121,18 @@ class Kernels:
     def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
         images, positions, width = inputs.x.shape
         dtype = inputs.x.dtype
-        settings = Settings(
-            width=width,
-            padded_width=padded(width),
-            outputs=len(inputs.weight),
-            tile=min(64, max(16, _TILE_BYTES // dtype.itemsize // padded(width))),
-            operand=OPERAND_TYPES[dtype],
+        settings = partial(
+            Settings, width=width, padded_width=padded(width), outputs=len(inputs.weight), operand=OPERAND_TYPES[dtype]
         )
+        row_bytes = padded(width) * dtype.itemsize
+        forward = settings(**tuning.lookup("readout_forward", row_bytes=row_bytes))
+        backward = settings(**tuning.lookup("readout_backward", row_bytes=row_bytes))
         programs = images * inputs.spans
         pointers = [dtype] * 5
         strides = [leading_strides(inputs.x, 2) + leading_strides(inputs.weight, 1)]
         scalars = [positions, inputs.spans]
-        self.forward_launch = Launch(forward_kernel, programs, pointers, strides, scalars, settings)
-        self.backward_launch = Launch(backward_kernel, programs, [*pointers, torch.float32], strides, scalars, settings)
+        self.forward_launch = Launch(forward_kernel, programs, pointers, strides, scalars, forward)
+        self.backward_launch = Launch(backward_kernel, programs, [*pointers, torch.float32], strides, scalars, backward)
         self._new_partial_sums = inputs.partial_sums.allocator(inputs.x.device)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
