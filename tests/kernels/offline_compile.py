@@ -122,23 +122,32 @@ def block_choices():
     yield from (("window", launch.variant()) for launch in (window.forward_launch, window.backward_launch))
 
 
+def slot_variants(dtype, tf32, slots, width, normed=True):
+    """The binaries of a training call with every keyword on."""
+    q, k, vector = (torch.empty(shape, dtype=dtype) for shape in ((2, slots, width), (2, 64, width), (width,)))
+    inputs = slot_arguments.Inputs(q, k, *((None, vector, vector) if normed else (k, None, None)), q[..., 0] > 0)
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
+    torch.set_float32_matmul_precision("highest")
+    return [launch.variant(tf32) for launch in (*kernels.forward_launches, *kernels.backward_launches)]
+
+
 def slot_choices():
-    """Each distinct choice of tiles, at the largest sizes that get it."""
+    """Each distinct choice of tiles, at the largest sizes that get it; then separate values, and an odd width."""
+    precisions = [(dtype, False) for dtype in KERNEL_DTYPES] + [(torch.float32, True)]
     largest = {}
-    for dtype, slots, width, backward in product(KERNEL_DTYPES, (16, 32, 64), (16, 32, 64, 512), (False, True)):
-        largest[backward, dtype, slots, slot.choose_tiling(slots, width, dtype, backward)._replace(chunk=0)] = width
-    cases = [(backward, dtype, slots, width, True) for (backward, dtype, slots, _), width in largest.items()]
-    cases += [
-        (backward, dtype, 24, 128, False) for dtype in (torch.float32, torch.bfloat16) for backward in (False, True)
-    ]
-    for backward, dtype, slots, width, normed in cases:
-        q, k, vector = (torch.empty(shape, dtype=dtype) for shape in ((2, slots, width), (2, 64, width), (width,)))
-        inputs = slot_arguments.Inputs(q, k, *((None, vector, vector) if normed else (k, None, None)), q[..., 0] > 0)
-        kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
-        found = (
-            (kernels.backward_launch, kernels.sum_launch) if backward else (kernels.forward_launch, kernels.mean_launch)
-        )
-        yield from (((dtype, slots, width, normed), launch.variant()) for launch in found[: 1 + (slots == 64)])
+    for (dtype, tf32), slots, width in product(precisions, (16, 32, 64), (16, 32, 64, 128, 256, 4096)):
+        for variant in slot_variants(dtype, tf32, slots, width):
+            s = variant.settings
+            if isinstance(s, slot.SpanSettings):
+                key = (dtype, tf32, slots, s.tile, s.chunk, s.chunks > 1, s.tile_stages, s.chunk_stages)
+            else:
+                key = (getattr(s, "columns", None), getattr(s, "backward", None))
+            largest[variant.kernel, s.warps, *key] = (dtype, tf32, slots, width), variant
+    yield from largest.values()
+    for (dtype, tf32), (width, normed) in product(precisions, ((128, False), (130, True))):
+        case = (dtype, tf32, 24, width, normed)
+        yield from ((case, x) for x in slot_variants(*case) if isinstance(x.settings, slot.SpanSettings))
 
 
 def ragged_choices():

@@ -12,7 +12,12 @@ from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.fused_op import FusedOp
 
 MAX_SLOTS = 64
-MAX_WIDTH = 512  # of queries and keys
+MAX_WIDTH = 4096  # of queries and keys
+
+
+def row_pitch(width: int) -> int:
+    """The floats in a row of `width` sums and their total, on a GPU. Rows then start on its 32-byte sectors."""
+    return (width // 8 + 1) * 8
 
 
 class SlotOp(FusedOp[Inputs, Options]):
@@ -40,7 +45,7 @@ class SlotOp(FusedOp[Inputs, Options]):
     def saved(self, inputs: Inputs, options: Options, backend_name: str) -> list[Buffer]:
         """Each slot's mean, before the norm's weight and bias, and then the total of its weights."""
         batch, slots, dim = inputs.q.shape
-        return [Buffer((batch, slots, dim + 1), torch.float32)]
+        return [Buffer((batch, slots, row_pitch(dim) if backend_name == "triton" else dim + 1), torch.float32)]
 
 
 OP = SlotOp()

@@ -64,7 +64,18 @@ def test_an_ordinary_layer_can_be_taken_over(input_dim, bias, mlp_on_last, batch
     assert_agree(got, expected, 2e-5)
 
 
-@pytest.mark.parametrize(("batch", "dim", "input_dim", "qkv_dim"), [(1, 128, 64, 128), (30, 21, 7, 70)])
+@pytest.mark.filterwarnings("error")
+def test_wide_features_are_not_projected(backend, device):
+    layer = SlotAttention(16, 768).to(device)
+    slots, features = torch.randn(1, 3, 16, device=device), torch.randn(1, 37, 768, device=device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        layer(slots, features)
+    assert features.shape in saved
+    assert (1, 37, 16) not in saved
+
+
+@pytest.mark.parametrize(("batch", "dim", "input_dim", "qkv_dim"), [(1, 128, 64, 128), (30, 21, 7, 70), (2, 9, 768, 9)])
 def test_the_fused_round_matches_float64(batch, dim, input_dim, qkv_dim):
     assert_fused_round_matches_float64(batch, dim, input_dim, qkv_dim)
 

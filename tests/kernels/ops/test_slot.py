@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from statm_kernels import FallbackWarning, slot_attention, use_backend
 from statm_kernels.ops.slot.arguments import Inputs
 from statm_kernels.ops.slot.op import OP
+from statm_kernels.runtime import tuning
 from tests.support.compare import TOLERANCE, assert_agree, differentiable, evaluate, evaluate_exactly
 from tests.support.slot_cases import SlotCase, assert_slot_attention_matches_float64, slot_cases
 
@@ -34,7 +35,7 @@ def test_reference_is_the_textbook_formula(epsilon_on):
 
 
 @pytest.mark.parametrize(
-    ("slots", "positions", "width"), [(1, 5, 1), (11, 1369, 18), (24, 196, 192), (64, 33, 130), (5, 20, 512)]
+    ("slots", "positions", "width"), [(1, 5, 1), (11, 1369, 18), (24, 196, 192), (64, 33, 130), (5, 20, 768)]
 )
 @pytest.mark.parametrize("form", ["keys and values", "normed"])
 def test_sizes(backend, device, slots, positions, width, form):
@@ -102,18 +103,39 @@ def test_a_loss_on_the_masks_alone_has_gradients(backend, device):
     assert_agree(got, evaluate_exactly(arguments, masks), 1e-5)
 
 
-def test_hidden_slots_are_never_read(backend, device):
-    arguments = SlotCase(epsilon_on="weights", return_masks=True).arguments(device)
+@pytest.mark.parametrize(("form", "width"), [("keys and values", 32), ("normed", 32), ("normed", 100)])
+def test_hidden_slots_are_never_read(backend, device, form, width):
+    arguments = SlotCase(width=width, form=form, epsilon_on="weights", return_masks=True).arguments(device)
     arguments["slot_mask"] = torch.tensor([[0, 1, 1, 0, 1, 1, 1], [0] * 7], device=device).bool()
     expected = evaluate_exactly(arguments, slot_attention)
     arguments["q"].data[~arguments["slot_mask"]] = torch.nan
     got = evaluate(arguments, slot_attention)
     assert_agree(got, expected, 1e-5)
-    assert not any(x[1].any() for x in got.values())
+    assert not any(x[1].any() for name, x in got.items() if not name.startswith("norm"))
 
 
-def test_equal_slots_get_equal_outputs(backend, device):
-    arguments = SlotCase(1, 19, form="normed", return_masks=True).arguments(device)
+@pytest.mark.parametrize("width", [32, 100])
+def test_a_program_adds_up_several_tiles(backend, device, width):
+    case = SlotCase(2, 5, 150, width, form="normed", masked=True)
+    with tuning.forcing({}) as asked:
+        assert_slot_attention_matches_float64(case.arguments(device))
+    defaults = {question: tuning.alternatives(question)[0] for question in asked}
+    with tuning.forcing({question: {**x, "programs": 1} for question, x in defaults.items() if "programs" in x}):
+        assert_slot_attention_matches_float64(case.arguments(device))
+
+
+@pytest.mark.parametrize("width", [32, 200])
+def test_features_far_from_zero_keep_their_digits(backend, device, width):
+    """Uncentred sums of squares would be 1e-3 off. The first columns are unlike the others, too."""
+    arguments = SlotCase(1, 5, 40, width, form="normed").arguments(device)
+    arguments["k"].data += 100
+    arguments["k"].data[..., : width // 3] += 5
+    assert_agree(evaluate(arguments, slot_attention), evaluate_exactly(arguments, slot_attention), 3e-5)
+
+
+@pytest.mark.parametrize("width", [32, 100])
+def test_equal_slots_get_equal_outputs(backend, device, width):
+    arguments = SlotCase(1, 19, width=width, form="normed", return_masks=True).arguments(device)
     arguments["q"].data[:, ::3] = arguments["q"].data[:, :1].clone()
     assert all((out[:, ::3] == out[:, :1]).all() for out in slot_attention(**arguments))
 
@@ -150,5 +172,5 @@ def test_bad_arguments_are_named(change, message):
 
 
 def test_beyond_the_kernels():
-    with pytest.warns(FallbackWarning, match="widths up to 512"):
-        assert_slot_attention_matches_float64(SlotCase(width=513).arguments("cpu"))
+    with pytest.warns(FallbackWarning, match="widths up to 4096"):
+        assert_slot_attention_matches_float64(SlotCase(width=4097).arguments("cpu"))
