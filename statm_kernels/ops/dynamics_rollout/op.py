@@ -29,7 +29,8 @@ _MAX_GPU_DIM = 8192
 class RolloutOp(CpuShortcut[Inputs, Options]):
     """From a clip to the frames after it, each prediction being fed back: [B, steps, N, D].
 
-    It reads only weights, so the caller has to prove that all the layers are unmodified.
+    It reads only weights, so the caller has to prove that all the layers are unmodified. Like any shortcut it is not
+    registered, and compilers and tracers see the layers.
     """
 
     name = "dynamics_rollout"
@@ -84,7 +85,12 @@ class RolloutOp(CpuShortcut[Inputs, Options]):
             return [out.to(dtype) for out in self.reference(Inputs(*precise), options)]
 
     def needs_reference_grads(self, grad_outputs: Sequence[Tensor]) -> bool:
-        return torch.compiler.is_compiling() or beyond_kernels(grad_outputs)
+        if torch.compiler.is_compiling():
+            return True
+        if not beyond_kernels(grad_outputs):
+            return False
+        backend.announce_fallback("the rollout's kernels have no second derivatives and no batched gradients")
+        return True
 
 
 def _suits_triton(floats: list[Tensor], inputs: Inputs, options: Options) -> bool:

@@ -33,6 +33,7 @@ class MatmulSettings:
     warps: int
     operand: tl.dtype
     precision: str = FULL_PRECISION
+    fuses: bool = False  # as in `RowwiseSettings`
 
 
 @dataclass(frozen=True, kw_only=True)

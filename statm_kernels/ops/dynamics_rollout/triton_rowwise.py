@@ -22,6 +22,7 @@ class RowwiseSettings:
     has_dropout: bool
     adds: bool = True  # False starts the residual stream
     normalises: bool = True  # False ends it
+    fuses: bool = False  # else threads that hold the same sum differ in its last bit, and either may be stored
 
 
 @triton.jit
@@ -46,7 +47,7 @@ def residual_kernel(
     if s.adds:
         total += tl.load(x + cell, inside, other=0.0)
     if s.normalises:
-        tl.debug_barrier()  # several warps may hold one cell of a narrow tile, and all must have read it
+        tl.debug_barrier()  # several threads may hold one cell, and all must have read it
         tl.store(x + cell, total, inside)
         total, row_rstd = standardise(total, column, s.width, eps)
         tl.store(rstd + row, row_rstd, row < rows)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import STATMDynamics, use_backend
+from statm_kernels import FallbackWarning, STATMDynamics, use_backend
 from statm_kernels.ops.dynamics_rollout.arguments import Inputs, Options, draw_seeds
 from statm_kernels.ops.dynamics_rollout.op import OP
 from statm_kernels.runtime import tuning
@@ -141,7 +141,8 @@ def test_shared_and_frozen_weights_and_second_derivatives():
         second = torch.autograd.grad(sum(x.square().sum() for x in again), trained)
         return dict(enumerate(first + second))
 
-    got = derivatives()
+    with pytest.warns(FallbackWarning, match="no second derivatives"):
+        got = derivatives()
     with use_backend("reference"):
         assert_agree(got, derivatives(), 1e-4)
 
