@@ -17,6 +17,8 @@ from statm_kernels.runtime.small_case import ReferenceTensor
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", float | None: "float?"}
 _NO_KERNEL_GRADS = "the kernels have no second derivatives (create_graph=True) and no batched gradients"
+# Calls of a `<name>_forward` whose kernel was refused. The reference saves nothing for a backward kernel.
+_unsaved_calls: set[Hashable] = set()
 
 
 class _Context(Protocol):
@@ -48,8 +50,6 @@ class FusedOp(Op[InputsT, OptionsT]):
         super().__init__()
         self._input_names = list(get_type_hints(self.inputs_type))
         self._option_types = get_type_hints(self.options_type)
-        # Calls of `<name>_forward` that the reference has run, which saves nothing for a backward kernel.
-        self._unsaved_calls: set[Hashable] = set()
         self._register()
         self.registered = getattr(torch.ops.statm, self.name).default
         self._forward_op = getattr(torch.ops.statm, f"{self.name}_forward").default
@@ -170,7 +170,7 @@ class FusedOp(Op[InputsT, OptionsT]):
         # A graph that was traced before the check expects all the kernel's buffers.
         unused = self.saved(inputs, options, backend_name) if training else []
         if unused:
-            self._unsaved_calls.add(_call_key(inputs, options))
+            _unsaved_calls.add(_call_key(self.name, inputs, options))
         zeros = [first_tensor(inputs).new_zeros(buffer.shape, dtype=buffer.dtype) for buffer in unused]
         return self.run_reference(inputs, options) + zeros
 
@@ -180,7 +180,7 @@ class FusedOp(Op[InputsT, OptionsT]):
         expected = self.saved(inputs, options, backend_name) + self.outputs(inputs, options)
         if [Buffer(x.shape, x.dtype) for x in saved + grad_outputs] != expected:
             raise ValueError(f"saved and grad_outputs must be {expected}")
-        if not (self._unsaved_calls and _call_key(inputs, options) in self._unsaved_calls):
+        if not (_unsaved_calls and _call_key(self.name, inputs, options) in _unsaved_calls):
             plan = self.plan(inputs, options, backend_name, training=True)
             try:
                 grads = plan.backward(inputs, [x.contiguous() for x in saved], grad_outputs)
@@ -234,9 +234,9 @@ class FusedOp(Op[InputsT, OptionsT]):
         return *grads, *(None for _ in not_differentiable)
 
 
-def _call_key(inputs: Tensors, options: tuple) -> Hashable:
+def _call_key(name: str, inputs: Tensors, options: tuple) -> Hashable:
     """What a forward pass has in common with its backward pass, whose tensors may be laid out otherwise."""
-    return options, *(None if x is None else (x.shape, x.dtype) for x in inputs)
+    return name, options, *(None if x is None else (x.shape, x.dtype) for x in inputs)
 
 
 def _autocast(x: Tensor | None) -> Tensor | None:

@@ -20,7 +20,7 @@ from statm_kernels import (
 from statm_kernels.ops.convolution.bias_relu import bias_relu
 from statm_kernels.ops.group_norm.fused import fused_group_norm
 from statm_kernels.ops.readout import rectified_readout
-from statm_kernels.runtime import backend, first_use, tuning, verdicts
+from statm_kernels.runtime import backend, first_use, fused_op, tuning, verdicts
 
 triton = pytest.importorskip("triton")
 triton_launch = pytest.importorskip("statm_kernels.runtime.triton_launch")
@@ -73,6 +73,7 @@ class Gpu:
         self.monkeypatch.setattr(triton_launch, "binaries", _loaded[-1])
         self.monkeypatch.setattr(first_use, "_passed", set())
         self.monkeypatch.setattr(first_use, "_checks_by_family", defaultdict(list))
+        self.monkeypatch.setattr(fused_op, "_unsaved_calls", set())
         self.compared.clear()
         backend._announced.clear()
         tuning._changed()
@@ -211,6 +212,17 @@ def test_under_torch_compile(gpu, wrong):
         got = results(torch.compile(attend, fullgraph=True, backend="aot_eager"), leaves)
     assert len(gpu.launched) == (0 if wrong else 2)
     assert_right(got, attend, leaves)
+
+
+def test_a_compiled_backward_pass_never_reads_what_a_refused_forward_kernel_would_have_saved(gpu):
+    leaves = attention_inputs()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    compiled(*leaves)
+    gpu.restart()
+    with gpu.monkeypatch.context() as patch, pytest.warns(FallbackWarning, match="capture"):
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        out = compiled(*leaves)
+    assert_right(results(lambda *_: out, leaves), attend, leaves)
 
 
 @pytest.mark.private_api
