@@ -31,7 +31,7 @@ class Activations(NamedTuple):
         """These activations, with the fields that have axes for the layer and the step indexed."""
         first = self._fields.index("normed")
         kept_steps = self.normed.shape[1]
-        return self._make([*self[:first], *(x[layer, step % kept_steps] for x in self[first:])])
+        return Activations._make([*self[:first], *(x[layer, step % kept_steps] for x in self[first:])])
 
 
 def activation_buffers(sizes: Sizes, positions: int, kept_steps: int) -> list[Buffer]:

@@ -65,7 +65,7 @@ class _Window(NamedTuple):
 
     newest: int  # the position that it writes
     positions: slice  # those that it reads
-    count: int  # as the time-space kernels take it
+    frames: int  # the count, as the time-space kernels take it
 
 
 class _Grads(NamedTuple):
@@ -160,7 +160,7 @@ class ComposedRollout:
         """Add the attention to `x`, and return the MLP's output."""
         torch.addmm(weights.step_bias[layer], now.normed, weights.step_weight[layer].T, out=now.packed)
         inputs = self._attention.inputs(
-            layer, now.packed, now.entries[window.positions], weights.ages, counts[window.count], seeds.weights
+            layer, now.packed, now.entries[window.positions], weights.ages, counts[window.frames], seeds.weights
         )
         self._attention.forward(inputs, now)
         merged = functional.linear(now.attended, weights.merge_weight[layer], weights.merge_bias[layer])
@@ -196,7 +196,7 @@ class ComposedRollout:
                     now.packed,
                     now.entries[window.positions],
                     weights.ages,
-                    counts[window.count],
+                    counts[window.frames],
                     own_seeds.weights,
                 )
                 grad_packed = grads.packed[layer, step]
@@ -278,10 +278,10 @@ class ComposedRollout:
         """For the step whose newest frame has this number."""
         length = self._sizes.window
         if self._in_ring:
-            return _Window(newest=time % length, positions=slice(length), count=time + 1)
+            return _Window(newest=time % length, positions=slice(length), frames=time + 1)
         count = min(time + 1, length)
         first = time + 1 - count
-        return _Window(newest=time, positions=slice(first, first + length), count=count)
+        return _Window(newest=time, positions=slice(first, first + length), frames=count)
 
     def _counts(self, device: torch.device) -> Tensor:
         """Row i holds the count i for each sample."""
