@@ -193,6 +193,7 @@ class Plan:
         self.options: Any = options
         self.backend_name = backend_name
         self.training = training
+        self.tf32 = compat.matmul_uses_tf32()
         self.input_count = len(inputs)
         self.saves_outputs = op.saves_outputs(options)
 
@@ -275,8 +276,8 @@ class _KernelFunction(torch.autograd.Function):
         saved = tensors[plan.input_count :]
         if op.needs_reference_grads(grad_outputs):
             return None, *op.reference_grads(inputs, plan.options, grad_outputs)
-        if ctx.may_be_repacked:
-            # Saved-tensor hooks, such as `save_on_cpu`, may hand the inputs back in another layout.
+        # Saved-tensor hooks, such as `save_on_cpu`, may hand the inputs back in another layout. TF32 has its own tiles.
+        if ctx.may_be_repacked or (plan.backend_name == "triton" and plan.tf32 != compat.matmul_uses_tf32()):
             with torch.enable_grad():  # so that a copy still says whether it needs a gradient
                 inputs = op.in_kernel_layout(op.inputs_type(*inputs))
             plan = op.plan(inputs, plan.options, plan.backend_name, training=True)

@@ -219,9 +219,10 @@ def test_a_compiled_backward_pass_never_reads_what_a_refused_forward_kernel_woul
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     compiled(*leaves)
     gpu.restart()
-    with gpu.monkeypatch.context() as patch, pytest.warns(FallbackWarning, match="capture"):
+    with gpu.monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        out = compiled(*leaves)
+        with pytest.warns(FallbackWarning, match="capture"):
+            out = compiled(*leaves)
     assert_right(results(lambda *_: out, leaves), attend, leaves)
 
 
@@ -273,6 +274,20 @@ def test_each_binary_that_is_launched_has_been_compared(gpu, monkeypatch, is_dir
         torch.set_float32_matmul_precision("highest")
     assert len(set(gpu.launched)) == 8
     assert set(gpu.launched) == set().union(*gpu.compared)
+
+
+@pytest.mark.parametrize("name", ["slot", "ragged"])
+def test_tf32_may_be_switched_between_the_passes(gpu, name):
+    function, leaves = call_of(name)
+    out = function(*leaves)
+    forward_launches = len(gpu.launched)
+    torch.set_float32_matmul_precision("high")
+    try:
+        out.sum().backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "tf32" in {getattr(variant.settings, "precision", None) for variant in gpu.launched[forward_launches:]}
+    assert len(gpu.compared) == 2
 
 
 def test_a_launch_that_no_check_covers_is_refused(gpu):
