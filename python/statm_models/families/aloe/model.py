@@ -17,6 +17,8 @@ from statm_models.tracking.transformer import EncoderLayer
 # The extra channels that say what kind of token a word or a slot is.
 _WORD_TAGS = 4
 _SLOT_TAGS = 2
+# On a GPU, torch fuses attention only if the head_dim is a multiple of this.
+_HEAD_ALIGNMENT = 8
 
 
 class Sequences(NamedTuple):
@@ -44,26 +46,62 @@ def _unmodified_layers(encoder: nn.TransformerEncoder) -> list[EncoderLayer] | N
     return layers if unmodified else None
 
 
-def _first_outputs(layers: Sequence[EncoderLayer], x: Tensor, lengths: Tensor) -> Tensor:
-    """Run unmodified layers on packed sequences with no padding, and give each sequence's first output, [S, dim].
+class _Packed:
+    """Sequences one after another, without their padding. Finding it makes the host wait for a GPU."""
 
-    Args:
-        x: [tokens, dim], the sequences one after another.
-        lengths: [S].
-    """
-    offsets = functional.pad(lengths.cumsum(0), (1, 0))
-    query_offsets = offsets
+    def __init__(self, x: Tensor, not_padding: Tensor) -> None:
+        self.tokens = x[not_padding]  # [tokens, dim]
+        self._offsets = functional.pad(not_padding.sum(dim=1).cumsum(0), (1, 0))
+
+    def first(self, x: Tensor) -> Tensor:
+        """Each sequence's first token, [S, ...]."""
+        return x[self._offsets[:-1]]
+
+    def attend(self, qkv: Tensor, dropout_p: float, first_only: bool) -> Tensor:
+        """From [tokens, 3, H, E] to [tokens, H, E], or to [S, H, E] for the first tokens alone."""
+        q, k, v = qkv.unbind(1)
+        query_offsets = self._offsets
+        if first_only:
+            q = self.first(q)
+            query_offsets = torch.arange(len(self._offsets), device=q.device)
+        return ragged_attention(q, k, v, query_offsets, self._offsets, dropout_p=dropout_p)
+
+
+class _Padded:
+    """Sequences of one length, for torch's fused attention, which on a GPU suits long sequences of narrow heads."""
+
+    def __init__(self, x: Tensor, not_padding: Tensor) -> None:
+        self.tokens = x  # [S, length, dim]
+        self._visible = not_padding[:, None, None]
+
+    def first(self, x: Tensor) -> Tensor:
+        """Each sequence's first token, [S, ...]."""
+        return x[:, 0]
+
+    def attend(self, qkv: Tensor, dropout_p: float, first_only: bool) -> Tensor:
+        """From [S, length, 3, H, E] to [S, length, H, E], or to [S, H, E] for the first tokens alone."""
+        head_dim = qkv.shape[-1]
+        aligned = functional.pad(qkv, (0, -head_dim % _HEAD_ALIGNMENT))
+        q, k, v = (each.transpose(1, 2) for each in aligned.unbind(2))
+        attended = functional.scaled_dot_product_attention(
+            q[:, :, :1] if first_only else q, k, v, self._visible, dropout_p, scale=head_dim**-0.5
+        )
+        attended = attended.transpose(1, 2)[..., :head_dim]
+        return self.first(attended) if first_only else attended
+
+
+def _first_outputs(layers: Sequence[EncoderLayer], batch: _Packed | _Padded) -> Tensor:
+    """Run unmodified layers, and give each sequence's first output, [S, dim]."""
+    x = batch.tokens
     for number, layer in enumerate(layers, 1):
         attention = layer.self_attn
         dropout_p = attention.dropout if layer.training else 0.0
         qkv = linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
-        q, k, v = qkv.unflatten(1, (3, attention.num_heads, -1)).unbind(1)
-        if number == len(layers):  # only the first tokens' outputs are read
-            x = x[offsets[:-1]]
-            q = q[offsets[:-1]]
-            query_offsets = torch.arange(len(offsets), device=x.device)
-        attended = ragged_attention(q, k, v, query_offsets, offsets, dropout_p=dropout_p).flatten(1)
-        x = x + layer.dropout1(linear(attended, attention.out_proj.weight, attention.out_proj.bias))
+        is_last = number == len(layers)
+        if is_last:  # only the first tokens' outputs are read
+            x = batch.first(x)
+        attended = batch.attend(qkv.unflatten(-1, (3, attention.num_heads, -1)), dropout_p, first_only=is_last)
+        x = x + layer.dropout1(linear(attended.flatten(-2), attention.out_proj.weight, attention.out_proj.bias))
         hidden = layer.dropout(linear(layer.norm2(x), layer.linear1.weight, layer.linear1.bias, relu=True))
         x = x + layer.dropout2(linear(hidden, layer.linear2.weight, layer.linear2.bias))
     return x
@@ -114,7 +152,8 @@ class Aloe(nn.Module):
         if layers is None:
             summary = self.encoder(x, src_key_padding_mask=~not_padding)[:, 0]
         else:
-            summary = _first_outputs(layers, x[not_padding], not_padding.sum(dim=1))
+            batch = _Packed(x, not_padding) if x.is_cpu else _Padded(x, not_padding)
+            summary = _first_outputs(layers, batch)
         return self.to_answer(summary).float(), self.to_verdict(summary)[:, 0].float()
 
     def _slot_tokens(self, slots: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from statm_models import create, load_weights
 from statm_models.families.aloe.model import Sequences
 from statm_models.families.aloe.text import ANSWERS, TYPES, WORDS, word_ids
+from tests.support.compare import assert_agree, gradients
 from tests.support.recorded import assert_all_match, load_case
 
 
@@ -39,6 +43,25 @@ def test_aloe():
     }
     found["per_question_accuracy"] = torch.tensor([scores[f"{kind}/per_question"] for kind in TYPES])
     assert_all_match(case, found | {"choice_loss": losses["choices"]})
+
+
+@pytest.mark.gpu
+def test_a_gpu_agrees_with_the_cpu_by_fused_attention_and_with_no_sync():
+    torch.manual_seed(0)
+    sizes = {"frames": 2, "slot_count": 3, "slot_dim": 10, "question_words": 4, "choice_words": 3}
+    on_cpu = create("aloe", **sizes, heads=2, layers=2, mlp_dim=16, dropout=0.0)
+    on_gpu = copy.deepcopy(on_cpu).cuda()
+    words = torch.tensor([[5, 6, 0, 0, 7, 0, 0], [1, 2, 3, 4, 5, 6, 7], [9, 0, 0, 0, 0, 0, 0]])
+    given = Sequences(torch.randn(2, 2, 3, 10), words, torch.tensor([0, 0, 1]), torch.tensor([True, True, False]))
+    moved = Sequences._make(x.cuda() for x in given)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            logits = torch.column_stack(on_gpu(moved))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    got = {number: x.cpu() for number, x in gradients(logits, on_gpu).items()}
+    assert_agree(got, gradients(torch.column_stack(on_cpu(given)), on_cpu), 1e-4)
 
 
 def test_words():
