@@ -61,7 +61,7 @@ def settings_for(name: str, q: Tensor, options: Options, training: bool) -> Sett
     tiling["inner"] = min(tiling["inner"], whole_head)
     tiling["chunk"] = min(tiling.get("chunk", whole_head), whole_head)
     tiling["span"] = min(tiling.get("span", tiling["chunk"]), whole_head)
-    tiling["band"] = min(tiling["band"], tiling["inner"], tiling["chunk"])
+    tiling["band"] = min(tiling["band"], tiling["chunk"])
     return Settings(
         heads=heads,
         head_dim=head_dim,

@@ -127,8 +127,9 @@ def _in_bands(
 
     Triton spreads threads along the last axis first. With whole rows there, each thread would need every row's address.
     """
-    band_start = tl.expand_dims(tl.arange(0, count // s.band)[:, None] * s.band, row_axis)
-    column = first_column + tl.arange(0, s.band)[None, None, :]
+    band: tl.constexpr = count if count < s.band else s.band
+    band_start = tl.expand_dims(tl.arange(0, count // band)[:, None] * band, row_axis)
+    column = first_column + tl.arange(0, band)[None, None, :]
     pointers = tl.expand_dims(rows.pointers, 1 - row_axis) + column + band_start
     return pointers, tl.expand_dims(rows.exist, 1 - row_axis) & (band_start + column < s.head_dim)
 
