@@ -67,13 +67,15 @@ def apply_linears(
 
         for first_input in range(0, source.columns, inner):
             # The weights are asked for first: the source passes through shared memory, and no load crosses a barrier.
-            weights = [_load_weight(layer.weight, output, first_input, inner, s) for layer in layers]
+            weights = [_load_weight(layer.weight, first_output, outputs, first_input, inner, s) for layer in layers]
             sources = ()
             for block in tl.static_range(blocks):
-                sources += (_load_source(source, block * _MATMUL_ROWS + slot, first_input, inner, s),)
+                source_block = _load_source(source, block * _MATMUL_ROWS + slot, first_input, inner, s)
+                sources += (source_block,)  # type: ignore[assignment]  # Triton takes no annotation for a tuple
             updated = ()
             for index in tl.static_range(len(totals)):
-                updated += (totals[index] + dot(sources[index // len(biases)], weights[index % len(biases)], s),)
+                product = dot(sources[index // len(biases)], weights[index % len(biases)], s)
+                updated += (totals[index] + product,)  # type: ignore[assignment]
             totals = updated
 
         for index in tl.static_range(len(totals)):
@@ -93,16 +95,23 @@ def _load_bias(layer: Linear, output: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_weight(
-    weight: Matrix, output: tl.tensor, first_input: tl.tensor, inner: tl.constexpr, s: tl.constexpr
+    weight: Matrix,
+    first_output: tl.tensor,
+    outputs: tl.constexpr,
+    first_input: tl.tensor,
+    inner: tl.constexpr,
+    s: tl.constexpr,
 ) -> tl.tensor:
-    """`weight[output, first_input : first_input + inner].T`, with the inputs renumbered."""
+    """A tile of the weight, transposed to [inner, outputs], with the inputs renumbered."""
     run: tl.constexpr = _THREADS_PER_ROW * s.per_load
     registers: tl.constexpr = s.per_load // s.per_register
-    column = first_input + tl.arange(0, inner // run)[:, None, None] * run + tl.arange(0, run)[None, None, :]
-    tile = load_tile(weight, output[None, :, None], column)
-    tile = tl.reshape(tile, (inner // run, output.shape[0], _THREADS_PER_ROW, registers, s.per_register))
+    # Runs and outputs share an axis. Given one each, Triton's versions differ in which they spread over the threads.
+    row = tl.arange(0, inner // run * outputs)[:, None]
+    column = first_input + row // outputs * run + tl.arange(0, run)[None, :]
+    tile = load_tile(weight, first_output + row % outputs, column)
+    tile = tl.reshape(tile, (inner // run, outputs, _THREADS_PER_ROW, registers, s.per_register))
     # From [run, output, thread, register, element] to [run, register, thread, element, output].
-    return tl.reshape(tl.permute(tile, (0, 3, 2, 4, 1)), (inner, output.shape[0]))
+    return tl.reshape(tl.permute(tile, (0, 3, 2, 4, 1)), (inner, outputs))
 
 
 @triton.jit
