@@ -122,12 +122,12 @@ def block_choices():
     yield from (("window", launch.variant()) for launch in (window.forward_launch, window.backward_launch))
 
 
-def slot_variants(dtype, tf32, slots, width, normed=True):
-    """The binaries of a training call with every keyword on."""
+def slot_variants(dtype, tf32, slots, width, masks, normed=True):
+    """The binaries of a training call with a slot mask."""
     q, k, vector = (torch.empty(shape, dtype=dtype) for shape in ((2, slots, width), (2, 64, width), (width,)))
     inputs = slot_arguments.Inputs(q, k, *((None, vector, vector) if normed else (k, None, None)), q[..., 0] > 0)
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=True), True)
+    kernels = slot.Kernels(inputs, slot_arguments.Options(return_masks=masks), True)
     torch.set_float32_matmul_precision("highest")
     return [launch.variant(tf32) for launch in (*kernels.forward_launches, *kernels.backward_launches)]
 
@@ -136,17 +136,18 @@ def slot_choices():
     """Each distinct choice of tiles, at the largest sizes that get it; then separate values, and an odd width."""
     precisions = [(dtype, False) for dtype in KERNEL_DTYPES] + [(torch.float32, True)]
     largest = {}
-    for (dtype, tf32), slots, width in product(precisions, (16, 32, 64), (16, 32, 64, 128, 256, 4096)):
-        for variant in slot_variants(dtype, tf32, slots, width):
+    widths = (16, 32, 64, 128, 256, 4096)
+    for (dtype, tf32), slots, masks, width in product(precisions, (16, 32, 64), (False, True), widths):
+        for variant in slot_variants(dtype, tf32, slots, width, masks):
             s = variant.settings
             if isinstance(s, slot.SpanSettings):
                 key = (dtype, tf32, slots, s.tile, s.chunk, s.chunks > 1, s.tile_stages, s.chunk_stages)
             else:
                 key = (getattr(s, "columns", None), getattr(s, "backward", None))
-            largest[variant.kernel, s.warps, *key] = (dtype, tf32, slots, width), variant
+            largest[variant.kernel, s.warps, *key] = (dtype, tf32, slots, width, masks), variant
     yield from largest.values()
     for (dtype, tf32), (width, normed) in product(precisions, ((128, False), (130, True))):
-        case = (dtype, tf32, 24, width, normed)
+        case = (dtype, tf32, 24, width, True, normed)
         yield from ((case, x) for x in slot_variants(*case) if isinstance(x.settings, slot.SpanSettings))
 
 

@@ -96,18 +96,20 @@ def _mask_stride(inputs: Inputs) -> int:
     return 0 if inputs.slot_mask is None else inputs.slot_mask.stride(0)
 
 
-def _tiling(inputs: Inputs, backward: bool) -> Tiling:
+def _tiling(inputs: Inputs, options: Options, backward: bool) -> Tiling:
     _, slots, width = inputs.q.shape
     exact = inputs.q.dtype == torch.float32 and not compat.matmul_uses_tf32()
     matmul = "bfloat16" if inputs.q.dtype == torch.bfloat16 else "float32" if exact else "tf32"
     name = "slot_backward" if backward else "slot_forward"
-    return Tiling(**tuning.lookup(name, matmul=matmul, slots=slots, width=width, aligned=width % 4 == 0))
+    aligned = width % 4 == 0
+    masks = bool(options.return_masks)
+    return Tiling(**tuning.lookup(name, matmul=matmul, slots=slots, width=width, aligned=aligned, masks=masks))
 
 
 def _span_settings(inputs: Inputs, options: Options, tiling: Tiling, backward: bool) -> SpanSettings:
     _, slots, width = inputs.q.shape
     dtype = inputs.q.dtype
-    chunk = min(tiling.chunk, padded(width))
+    chunk = min(tiling.chunk, max(padded(width), 32))  # warps could not share out 16 columns, and would spill
     chunks = cdiv(width, chunk)
     return SpanSettings(
         slots=slots,
@@ -179,7 +181,7 @@ class _Pass:
         slots = inputs.q.shape[1]
         dtype = inputs.q.dtype
         device = inputs.q.device
-        tiling = _tiling(inputs, backward)
+        tiling = _tiling(inputs, options, backward)
         settings = _span_settings(inputs, options, tiling, backward)
         tiles = max(1, cdiv(positions, tiling.tile))
         wanted_spans = max(1, tiling.programs // max(batch, 1))
