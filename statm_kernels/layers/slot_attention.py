@@ -22,6 +22,10 @@ from statm_kernels.runtime.checks import expect_choice, expect_positive, expect_
 from statm_kernels.runtime.layout_cache import autocast_dtype
 from statm_kernels.runtime.unmodified import expect_readable, is_unmodified, is_unmodified_with_bias
 
+# Past this width, a multiply-add of the CPU's attention kernel costs about `_FOLDED_COST` of a projection's.
+_WIDE_FEATURES = 512
+_FOLDED_COST = 1.5
+
 
 class _Update(NamedTuple):
     slots: Tensor  # [B, N, D]
@@ -162,7 +166,7 @@ class SlotAttention(nn.Module):
         """
         expect_shape("slots", slots, "BND", (None, None, self.dim))
         expect_shape("features", features, "BPC", (len(slots), None, self.input_dim))
-        if not self._can_fold():
+        if not (self._can_fold() and self._gains_by_folding(slots)):
             run_round = self._plain_round(features, slot_mask)
         elif self._can_fuse(slots):
             run_round = self._fused_round(features, slot_mask)
@@ -190,6 +194,15 @@ class SlotAttention(nn.Module):
             and _is_unmodified_norm(self.feature_norm)
             and self.input_dim <= MAX_WIDTH
         )
+
+    def _gains_by_folding(self, slots: Tensor) -> bool:
+        """On a CPU, many rounds of many slots over wide features cost more than projecting those features once."""
+        if not slots.is_cpu or self.input_dim <= _WIDE_FEATURES:
+            return True
+        queries = self.iterations * slots.shape[1]
+        folded = queries * self.input_dim
+        projected = (self.input_dim + queries) * self.qkv_dim
+        return _FOLDED_COST * folded <= projected
 
     def _can_fuse(self, slots: Tensor) -> bool:
         """Whether a round that can be folded can also be one op. That is for CPUs: on a GPU, torch's GRU is fused."""

@@ -14,7 +14,7 @@ from statm_kernels.layers.checked_block import CheckedBlock
 from statm_kernels.layers.fused_block import FusedBlock
 from statm_kernels.layers.linear import LINEAR_TYPES
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
-from statm_kernels.ops.block.problem import Problem, Weights
+from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
 from statm_kernels.ops.time_space.op import MAX_HEAD_DIM, MAX_SLOTS
 from statm_kernels.runtime.backend import select_backend
 from statm_kernels.runtime.checks import expect_mask
@@ -159,12 +159,19 @@ def _are_regular(weights: Weights, norm_count: int, device: torch.device) -> boo
         return False
     hidden, dim = weights.up_weight.shape
     qkv_dim = weights.space_weight.shape[1]
-    shapes: list[tuple[int, ...] | None] = []
-    for outputs, inputs in ((6 * qkv_dim, dim), (dim, qkv_dim), (dim, qkv_dim), (hidden, dim), (dim, hidden)):
-        shapes += [(outputs, inputs), (outputs,)]
-    for index in range(len(_NORMS)):
-        shapes += [(dim,), (dim,)] if index < norm_count else [None, None]
-    if [None if x is None else x.shape for x in weights] != shapes:
+    matrices = {
+        "in": (PROJECTIONS * qkv_dim, dim),
+        "space": (dim, qkv_dim),
+        "time": (dim, qkv_dim),
+        "up": (hidden, dim),
+        "down": (dim, hidden),
+    }
+    expected: dict[str, tuple[int, ...]] = {}
+    for layer, (outputs, inputs) in matrices.items():
+        expected |= {f"{layer}_weight": (outputs, inputs), f"{layer}_bias": (outputs,)}
+    for norm in _NORMS[:norm_count]:
+        expected |= {f"{norm}_weight": (dim,), f"{norm}_bias": (dim,)}
+    if {name: x.shape for name, x in weights._asdict().items() if x is not None} != expected:
         return False
     dtype = weights.in_weight.dtype
     return all(x.dtype == dtype and x.device == device and x.is_contiguous() for x in weights if x is not None)

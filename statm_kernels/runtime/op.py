@@ -2,7 +2,7 @@
 
 An op is a folder in `ops/`:
 
-    op.py                 the function that layers call, and a subclass of `FusedOp` or `CpuShortcut`
+    op.py                 the function that layers call, and a subclass of `FusedOp` or `Shortcut`
     reference.py          what it computes, in plain PyTorch
     <backend>_backend.py  a class `Kernels`, for "triton" or "cpp"
     small_call.py         if it has Triton kernels, the call on which `first_use.py` checks them
@@ -95,7 +95,7 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         """The inputs and options of a cheap call that takes the same Triton binaries. By default, of the same sizes."""
         return tuple(map(like, inputs)), options
 
-    # What `FusedOp` and `CpuShortcut` define
+    # What `FusedOp` and `Shortcut` define
 
     @abstractmethod
     def __call__(self, inputs: Tensors, options: tuple) -> Sequence[Tensor]:

@@ -15,6 +15,10 @@ from triton.backends.compiler import GPUTarget
 from statm_kernels.ops.block import triton_backend as block
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.convolution import triton_backend as bias_relu
+from statm_kernels.ops.dynamics_rollout.arguments import LayerOptions
+from statm_kernels.ops.dynamics_rollout.composed import Residual
+from statm_kernels.ops.dynamics_rollout.fused import FusedRollout
+from statm_kernels.ops.dynamics_rollout.sizes import Sizes
 from statm_kernels.ops.group_norm import triton_backend as group_norm
 from statm_kernels.ops.ragged import arguments as ragged_arguments
 from statm_kernels.ops.ragged import triton_backend as ragged
@@ -97,6 +101,11 @@ def problem(slots, qkv, hidden, weights, dtype, **changes):
     return sizes._replace(**changes)
 
 
+def inference_launches(p):
+    rollout = block.Rollout(p, (0, 0, p.dim), 2, 2, 3)
+    return rollout.remember, rollout.first_attention, rollout.mlp
+
+
 def block_choices():
     fp32, bf16 = torch.float32, torch.bfloat16
     for (slots, qkv, hidden), dtypes in product(
@@ -105,17 +114,19 @@ def block_choices():
         p = problem(slots, qkv, hidden, *dtypes)
         step, norm = block.Step(p, 2, 3), block.Norm(p, 100, True)
         found = [step.forward_launch, step.backward_launch(None), norm.forward, norm.backward]
-        found += [block.Rollout(p._replace(pre_norm=pre), (0, 0, 128), 1, 1, 3).launch for pre in (False, True)]
+        found += [launch for pre in (False, True) for launch in inference_launches(p._replace(pre_norm=pre))]
         yield from ((p, launch.variant()) for launch in found)
     for p in (
         problem(5, 72, 37, fp32, fp32, dim=20, single_residual=True),
         problem(3, 256, 64, fp32, fp32, heads=1, head_dim=256),
+        problem(16, 256, 1024, fp32, fp32, dim=256, heads=16, head_dim=16),
+        problem(16, 256, 1024, bf16, bf16, dim=256),
     ):
-        yield p, block.Rollout(p, (0, 0, p.dim), 1, 1, 3).launch.variant()
+        yield from ((p, launch.variant()) for launch in inference_launches(p))
     for paired in (False, True):
         yield "wide", block.Norm(problem(5, 128, 256, fp32, fp32, dim=1024), 100, paired).backward.variant()
     paper = problem(11, 128, 256, fp32, fp32)
-    for launch in (block.Norm(paper, 100, True).forward, block.Rollout(paper, (0, 0, 128), 1, 1, 3).launch):
+    for launch in (block.Norm(paper, 100, True).forward, *inference_launches(paper)):
         yield "tf32", launch.variant(tf32=True)
     frames = torch.empty(2, 24, 4, 32)
     window = Kernels(Inputs(q=frames, k=frames, v=frames), Options(window=6), training=True)
@@ -152,11 +163,11 @@ def slot_choices():
 
 
 def ragged_choices():
-    for dtype, width in ((torch.float32, 242), (torch.bfloat16, 242), (torch.float16, 1940)):
+    for dtype, width in product((torch.float32, torch.bfloat16), (18, 64, 242, 1940)):
         x, offsets = torch.empty(2, 8, width, dtype=dtype), torch.empty(2, dtype=torch.int64)
         inputs = ragged_arguments.Inputs(x, x, x, offsets, offsets, offsets)
         kernels = ragged.Kernels(inputs, ragged_arguments.Options(dropout_p=0.1), True)
-        for launch in (kernels.forward_launch, kernels.query_grad_launch, kernels.key_grad_launch):
+        for launch in (kernels.forward_launch, kernels.delta_launch, kernels.backward_launch):
             yield (dtype, width), launch.variant()
 
 
@@ -180,7 +191,21 @@ def image_choices():
         yield from ((dtype, launch.variant()) for launch in found)
 
 
+def dynamics_choices():
+    """Each row of the launch table, at the largest sizes that get it."""
+    preset = Sizes(2, 6, 7, 128, 256, 1024, 4, 8, 2, 6, has_ages=True, dtype=torch.float32)
+    for dtype in (torch.float32, torch.bfloat16):
+        for slots, dim in ((10, 256), (64, 256), (32, 512)):
+            sizes = preset._replace(slots=slots, dim=dim, dtype=dtype)
+            rollout = FusedRollout(sizes, LayerOptions(sizes.heads, 1e-5, 1e-5))
+            yield from ((sizes, launch.variant()) for launch in (rollout.attend, rollout.up, rollout.down))
+    for dim in (1024, 8192):
+        residual = Residual(preset._replace(dim=dim), rows=14, eps=1e-5, dropout_p=0.1)
+        yield from ((dim, launch.variant()) for launch in (residual.forward, residual.backward))
+
+
 GROUPS = {
+    "dynamics": dynamics_choices,
     "after a convolution": image_choices,
     "readout": readout_choices,
     "ragged attention": ragged_choices,

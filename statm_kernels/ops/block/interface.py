@@ -91,8 +91,8 @@ class Backend(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
         """`x @ weight.T + bias`, and then the ReLU if asked."""
 
-    def input_grad(self, grad_output: Tensor, weight: Tensor, onto: Tensor | None = None, /) -> Tensor:
-        """`grad_output @ weight`, added in place to `onto` if there is one."""
+    def input_grad(self, grad_output: Tensor, weight: Tensor, /, accumulate_into: Tensor | None = None) -> Tensor:
+        """`grad_output @ weight`, added in place to `accumulate_into` if there is one."""
 
     def weight_grad(self, grad_output: Tensor, x: Tensor, /) -> Tensor:
         """`grad_output.T @ x`, in float32."""

@@ -1,12 +1,13 @@
-"""The weights' gradients, computed once for all the steps of a clip.
+"""The weights' gradients, computed for many steps of a clip at once.
 
 A weight's gradient is `grad_output.T @ input`, summed over steps. Step by step, these would be a third of a backward
-pass's launches, each tiny. So the steps of a clip share a `Tape`, and autograd sees this graph:
+pass's launches, each tiny. So the steps of a clip share a `Tape`, a record of our own, and autograd sees:
 
     weights -> _WeightsToToken -> token -> step 1, step 2, ...
 
 A step's backward pass only hands its operands to a `DeferredWeightGrads`. Every step depends on the token, so autograd
 runs `_WeightsToToken.backward` after all of them. That concatenates the operands, and does one matmul for each weight.
+If many rows are waiting before then, they are multiplied early, and added to running totals.
 """
 
 from collections.abc import Sequence

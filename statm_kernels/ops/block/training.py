@@ -11,7 +11,7 @@ matmuls and three fused kernels. With `x` the slots, a row of D for each:
     out      = mlp_norm(mixed + down(hidden))                       matmul, and a kernel for the residual and norm
 
 `Training.forward` runs those lines, and `Training.backward` runs them in reverse, for the slots' and the ring's
-gradients. The weights' gradients wait until every step of the clip has been through; see `tape.py`. The attention is in
+gradients. The weights' gradients are computed for many steps at once; see `tape.py`. The attention is in
 `attention.py`, the norms are in `residual_norm.py`, and all kernels come from a backend of `interface.py`.
 
 Under autocast, the matmuls and the ring are in low precision, and the norms' outputs in float32.
@@ -40,22 +40,25 @@ _MATMUL_WEIGHTS = ("in_weight", "in_bias", "space_weight", "time_weight", "up_we
 
 
 class Saved(NamedTuple):
-    """The activations that the backward pass needs, named as in the module's docstring."""
+    """The activations that the backward pass needs, named as in the module's docstring.
+
+    Each has a row for each slot, and D columns unless it says otherwise.
+    """
 
     x: Tensor
     cast_x: Tensor  # in the matmuls' dtype; without autocast, `x` itself
-    packed: Tensor
-    attended_space: Tensor
+    packed: Tensor  # 6 * H * E columns
+    attended_space: Tensor  # H * E columns, as has `attended_time`
     attended_time: Tensor
     space_out: Tensor  # without its bias, as are `time_out` and `down`
     time_out: Tensor
     mixed: Tensor
     cast_mixed: Tensor
-    hidden: Tensor
+    hidden: Tensor  # a column for each of the MLP's units
     down: Tensor
     slot_mask: Tensor | None
     attention: Tensor | None  # whatever the attention's kernel saved
-    keys: Tensor | None  # the new ring
+    keys: Tensor | None  # the new ring, [B, L, N, H, E]
     values: Tensor | None
     counts: Tensor | None
 
@@ -173,7 +176,7 @@ class Training:
         grad_mixed, (grad_down,), mlp_sums = self._mlp_norm.backward(saved.mixed, mlp_branch, grad_output=grad_output)
         grad_up = input_grad(grad_down, weights.down_weight)
         torch.ops.aten.threshold_backward.grad_input(grad_up, saved.hidden, 0, grad_input=grad_up)  # the ReLU, in place
-        input_grad(grad_up, weights.up_weight, grad_mixed)  # added to the residual's share
+        input_grad(grad_up, weights.up_weight, accumulate_into=grad_mixed)
 
         # mixed = space_norm(x + space_out(attended.space)) + time_norm(x + time_out(attended.time))
         space_branch = _space_branch(saved.space_out, weights)
@@ -192,7 +195,7 @@ class Training:
         grad_old_ring = attention.backward(
             saved.packed, new_ring, saved.slot_mask, saved.attention, grad_attended, grad_new_ring, grad_packed
         )
-        input_grad(grad_packed, weights.in_weight, grad_x)  # added to the residuals' share
+        input_grad(grad_packed, weights.in_weight, accumulate_into=grad_x)
 
         operands = WeightGradOperands(
             in_input=saved.cast_x,

@@ -119,14 +119,17 @@ class Norm:
         self.parts = min(cdiv(rows, backward.rows), _MAX_NORM_PARTS)
         scalars = [rows, problem.eps]
 
-        # The dtypes, by what has them.
-        x = problem.slot_dtype if paired else problem.out_dtype
-        y = problem.dtype
-        vector = problem.weight_dtype
-        out = problem.out_dtype
-        pointers = [x, *[y, vector, vector, vector] * 2, out]
+        x_dtype = problem.slot_dtype if paired else problem.out_dtype
+        y_dtype = problem.dtype
+        weight_dtype = problem.weight_dtype
+        inputs = {"x": x_dtype, "y": y_dtype, "y2": y_dtype, "grad_output": problem.out_dtype}
+        weights = dict.fromkeys(["linear_bias", "weight", "bias", "linear_bias2", "weight2", "bias2"], weight_dtype)
+        grads = {"grad_x": x_dtype, "grad_y": y_dtype, "grad_y2": y_dtype, "partial_sums": torch.float32}
+        dtypes = inputs | weights | grads | {"out": problem.out_dtype}
+
+        pointers = [dtypes[name] for name in norm_forward_kernel.arg_names if name in dtypes]
         self.forward = Launch(norm_forward_kernel, cdiv(rows, forward.rows), pointers, [], scalars, forward)
-        pointers = [x, *[y, vector, vector] * 2, out, x, y, y, torch.float32]
+        pointers = [dtypes[name] for name in norm_backward_kernel.arg_names if name in dtypes]
         self.backward = Launch(norm_backward_kernel, self.parts, pointers, [], scalars, backward)
 
 
@@ -139,13 +142,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = F
     return torch.addmm(bias, x, weight.t())
 
 
-def input_grad(grad_output: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`grad_output @ weight`, added in place to `onto` if there is one."""
-    if onto is None:
+def input_grad(grad_output: Tensor, weight: Tensor, accumulate_into: Tensor | None = None) -> Tensor:
+    """`grad_output @ weight`, added in place to `accumulate_into` if there is one."""
+    if accumulate_into is None:
         return torch.mm(grad_output, weight)
-    if onto.dtype == weight.dtype:
-        return onto.addmm_(grad_output, weight)
-    return onto.add_(torch.mm(grad_output, weight))
+    if accumulate_into.dtype == weight.dtype:
+        return accumulate_into.addmm_(grad_output, weight)
+    return accumulate_into.add_(torch.mm(grad_output, weight))
 
 
 def weight_grad(grad_output: Tensor, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from statm_kernels.ops.convolution.bias_relu import bias_relu, fuses_bias_relu
 from statm_kernels.ops.convolution.reference import conv_reference, doubling_conv_reference, subpixel_conv_reference
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.cpu_shortcut import CpuShortcut
+from statm_kernels.runtime.shortcut import Shortcut
 
 # The Winograd kernel takes whole vectors of channels.
 CHANNEL_STEP = 16
@@ -37,7 +37,7 @@ class Options(NamedTuple):
     relu: bool
 
 
-class WinogradOp(CpuShortcut[Inputs, Options]):
+class WinogradOp(Shortcut[Inputs, Options]):
     """A 3x3 or 5x5 sub-pixel convolution, of shapes that `_suits_winograd` has accepted."""
 
     name = "winograd_conv"

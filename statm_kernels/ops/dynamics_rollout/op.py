@@ -17,16 +17,16 @@ from statm_kernels.ops.dynamics_rollout.small_call import small_call
 from statm_kernels.ops.time_space.op import MAX_SLOTS
 from statm_kernels.runtime import backend, compat
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.cpu_shortcut import CpuShortcut
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.op import any_needs_grad, beyond_kernels
+from statm_kernels.runtime.shortcut import Shortcut
 
 # A GPU's norm holds a whole row in registers.
 _MAX_GPU_DIM = 8192
 
 
-class RolloutOp(CpuShortcut[Inputs, Options]):
+class RolloutOp(Shortcut[Inputs, Options]):
     """From a clip to the frames after it, each prediction being fed back: [B, steps, N, D].
 
     It reads only weights, so the caller has to prove that all the layers are unmodified. Like any shortcut it is not

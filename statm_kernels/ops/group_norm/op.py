@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from statm_kernels.ops.group_norm.fused import Inputs, Options, fused_group_norm
 from statm_kernels.ops.group_norm.reference import group_norm_reference, in_safe_layout
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.cpu_shortcut import CpuShortcut
+from statm_kernels.runtime.shortcut import Shortcut
 from statm_kernels.runtime.unmodified import is_unmodified_with_bias
 
 
-class GroupNormOp(CpuShortcut[Inputs, Options]):
+class GroupNormOp(Shortcut[Inputs, Options]):
     """The op behind `group_norm` on a CPU."""
 
     name = "cpu_group_norm"

@@ -55,11 +55,13 @@ def linear(
     return out
 
 
-def input_grad(grad_output: Tensor, weight: Tensor, onto: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`grad_output @ weight`. It is added to `onto`, in place, if that is given."""
-    if onto is not None:
-        _matmul(grad_output, weight, None, onto, accumulate=True)
-        return onto
+def input_grad(
+    grad_output: Tensor, weight: Tensor, accumulate_into: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`grad_output @ weight`. It is added to `accumulate_into`, in place, if that is given."""
+    if accumulate_into is not None:
+        _matmul(grad_output, weight, None, accumulate_into, accumulate=True)
+        return accumulate_into
     if out is None:
         out = grad_output.new_empty(grad_output.shape[0], weight.shape[1])
     _matmul(grad_output, weight, None, out)

@@ -8,7 +8,7 @@ from torch import Tensor
 from statm_kernels.ops.linear.reference import linear_reference
 from statm_kernels.runtime import backend
 from statm_kernels.runtime.buffers import Buffer
-from statm_kernels.runtime.cpu_shortcut import CpuShortcut
+from statm_kernels.runtime.shortcut import Shortcut
 
 
 class Inputs(NamedTuple):
@@ -25,7 +25,7 @@ class Options(NamedTuple):
     relu: bool
 
 
-class LinearOp(CpuShortcut[Inputs, Options]):
+class LinearOp(Shortcut[Inputs, Options]):
     """The op behind `linear`."""
 
     name = "cpu_linear"

@@ -74,7 +74,7 @@ class Kernels:
         torch.sum(grad_input_gates, 0, out=grads.input_bias)
         torch.sum(grad_state_gates[:, 2 * self._dim :], 0, out=grads.candidate_bias)
         weight_grad(grad_state_gates, state, out=grads.from_state)
-        input_grad(grad_state_gates, inputs.from_state, onto=grad_state)
+        input_grad(grad_state_gates, inputs.from_state, accumulate_into=grad_state)
         grad_updates = _linear_backward(grad_input_gates, saved.updates, inputs.from_input, grads.from_input)
 
         # Attention, between the value and the key projection

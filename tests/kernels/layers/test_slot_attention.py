@@ -75,7 +75,9 @@ def test_wide_features_are_not_projected(backend, device):
     assert (1, 37, 16) not in saved
 
 
-@pytest.mark.parametrize(("batch", "dim", "input_dim", "qkv_dim"), [(1, 128, 64, 128), (30, 21, 7, 70), (2, 9, 768, 9)])
+@pytest.mark.parametrize(
+    ("batch", "dim", "input_dim", "qkv_dim"), [(1, 128, 64, 128), (30, 21, 7, 70), (2, 9, 768, 70)]
+)
 def test_the_fused_round_matches_float64(batch, dim, input_dim, qkv_dim):
     assert_fused_round_matches_float64(batch, dim, input_dim, qkv_dim)
 

@@ -1,4 +1,4 @@
-"""Ops whose kernels stand in for torch's own in eager float32 calls on a CPU."""
+"""Ops whose kernels stand in for torch's own in some eager calls: unless an op says otherwise, float32 on a CPU."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,8 @@ from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.op import InputsT, Op, OptionsT, beyond_kernels
 
 
-class CpuShortcut(Op[InputsT, OptionsT]):
-    """An op whose reference is as good as a kernel, except in some calls on a CPU.
+class Shortcut(Op[InputsT, OptionsT]):
+    """An op whose reference is as good as a kernel, except in some eager calls.
 
     Every other call runs the reference without a warning, and torch checks its arguments. The op is not registered:
     compilers, tracers and autocast see torch's own ops. Only the gradients that are needed are computed.
