@@ -60,8 +60,13 @@ def _ragged(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Itera
     """STKET's groups: a few pairs in each of a video's frames."""
     sizes = torch.arange(30 * batch) % 5 + 1
     offsets = nn.functional.pad(sizes.cumsum(0), (1, 0)).cuda()
-    q, k, v = (_random(dtype, int(sizes.sum()), 8, 242) for _ in range(3))
-    yield _with_backward(lambda q, k, v: ragged_attention(q, k, v, offsets, offsets), [q, k, v])
+    attend = partial(_attend_within, offsets)
+    for head_dim in (242, 1940):
+        yield _with_backward(attend, [_random(dtype, int(sizes.sum()), 8, head_dim) for _ in "qkv"])
+
+
+def _attend_within(offsets: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return ragged_attention(q, k, v, offsets, offsets)
 
 
 def _decoder(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Iterator[Call]:

@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 
 from statm_kernels.ops.block.triton_linear import Linear, Matrix, apply_linears, load_tile, store_tile
-from statm_kernels.ops.time_space.triton_entries import Branch, Program, Ring, Source, stream_tile
+from statm_kernels.ops.time_space.triton_entries import Branch, Program, RingCursor, Source, stream_tile
 from statm_kernels.ops.time_space.triton_forward import attend_space_streamed, attend_streamed
 from statm_kernels.runtime.triton_common import View, dense_view, load_vector, standardise
 
@@ -150,7 +150,9 @@ def attention_kernel(
     tl.debug_barrier()
 
     frame = count + last_frame
-    ring = Ring(filled=tl.minimum(frame + 1, length).to(tl.int32), newest=(frame % length).to(tl.int32), length=length)
+    ring = RingCursor(
+        filled=tl.minimum(frame + 1, length).to(tl.int32), newest=(frame % length).to(tl.int32), length=length
+    )
     out_weight = tl.where(in_time, time_weight, space_weight)
     partial_sums = tl.where(in_time, work.time, work.space)
     # Hoisted out of this loop, the addresses of all the tiles would not fit in registers.

@@ -24,7 +24,7 @@ import triton.language as tl
 from statm_kernels.ops.time_space.triton_entries import (
     Branch,
     Program,
-    Ring,
+    RingCursor,
     Source,
     by_split,
     dot_entries,
@@ -99,7 +99,7 @@ def backward_kernel(
                 key=Source(strided_view(k, k_strides, sample, head), ages=None),
                 value=Source(strided_view(v, v_strides, sample, head), ages=None),
                 query=strided_view(q, q_strides, sample, head),
-                ring=Ring(filled=1, newest=0, length=1),
+                ring=RingCursor(filled=1, newest=0, length=1),
             )
             frame_grads = Grads(
                 out=strided_view(grad_space, out_strides, sample, head),

@@ -19,7 +19,7 @@ class Program(NamedTuple):
     window: tl.tensor  # with `s.windowed`, row i sees only rows i - window + 1 to i
 
 
-class Ring(NamedTuple):
+class RingCursor(NamedTuple):
     """The state of one sample's ring of frames, in which frame f is at position f % length."""
 
     filled: tl.tensor  # the positions below this hold a frame
@@ -40,7 +40,7 @@ class Branch(NamedTuple):
     query: View
     key: Source
     value: Source
-    ring: Ring
+    ring: RingCursor
 
 
 class StreamTile(NamedTuple):
@@ -73,16 +73,16 @@ def locate(parts: tl.constexpr, s: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def read_ring(counts: tl.tensor, sample: tl.tensor, length: tl.tensor, s: tl.constexpr) -> Ring:
+def read_ring(counts: tl.tensor, sample: tl.tensor, length: tl.tensor, s: tl.constexpr) -> RingCursor:
     """A sample's ring, from the count of frames ever written to it. Without counts it is full, oldest first."""
     count = tl.maximum(tl.load(counts + sample), 0).to(tl.int64) if s.has_counts else length
     newest = (count + length - 1) % tl.maximum(length, 1) if s.has_age_keys or s.has_age_values else length
-    return Ring(filled=tl.minimum(count, length).to(tl.int32), newest=newest.to(tl.int32), length=length)
+    return RingCursor(filled=tl.minimum(count, length).to(tl.int32), newest=newest.to(tl.int32), length=length)
 
 
 @triton.jit
 def load_entries(
-    source: Source, ring: Ring, frame: tl.tensor, slot: tl.tensor, column: tl.tensor, mask: tl.tensor
+    source: Source, ring: RingCursor, frame: tl.tensor, slot: tl.tensor, column: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """Keys or values at ring position `frame`, with their rows of the age table added."""
     entries = load(source.entries, frame, slot, column, mask)
@@ -117,7 +117,7 @@ def weight_dropout(
 
 
 @triton.jit
-def shared_keys(program: Program, ring: Ring, key: tl.tensor, s: tl.constexpr) -> SharedKeys:
+def shared_keys(program: Program, ring: RingCursor, key: tl.tensor, s: tl.constexpr) -> SharedKeys:
     """Find the keys with the numbers `key`, which count every slot of every frame, frame by frame."""
     frame = key // s.slots
     slot = key % s.slots
@@ -129,7 +129,7 @@ def shared_keys(program: Program, ring: Ring, key: tl.tensor, s: tl.constexpr) -
 
 @triton.jit
 def dot_entries(
-    rows: View, slot: tl.tensor, source: Source, ring: Ring, keys: SharedKeys, s: tl.constexpr
+    rows: View, slot: tl.tensor, source: Source, ring: RingCursor, keys: SharedKeys, s: tl.constexpr
 ) -> tl.tensor:
     """`rows[slot] @ source[keys].T`, as [slots, keys], summed over one chunk of head_dim at a time."""
     dots = tl.zeros((slot.shape[0], keys.frame.shape[0]), tl.float32)
@@ -192,7 +192,7 @@ def frames_below(
 
 @triton.jit
 def load_frames(
-    source: Source, ring: Ring, first_frame: tl.tensor, tile: StreamTile, visible: tl.tuple, s: tl.constexpr
+    source: Source, ring: RingCursor, first_frame: tl.tensor, tile: StreamTile, visible: tl.tuple, s: tl.constexpr
 ) -> tl.tuple:
     """Load a split's next frames, one for each mask in `visible`, so that all the loads are in flight at once.
 

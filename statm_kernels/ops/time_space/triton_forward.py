@@ -32,7 +32,7 @@ import triton.language as tl
 from statm_kernels.ops.time_space.triton_entries import (
     Branch,
     Program,
-    Ring,
+    RingCursor,
     Source,
     StreamTile,
     by_split,
@@ -103,10 +103,10 @@ def forward_kernel(
         k_view = strided_view(k, k_strides, sample, head)
         v_view = strided_view(v, v_strides, sample, head)
         q_view = strided_view(q, q_strides, sample, head)
-        if s.space_depth:
+        if s.space_depth > 0:  # few slots: their keys are streamed, as a ring is
             space = attend_space_streamed(program, q_view, k_view, v_view, stream_tile(first_slot, s), s)
         else:
-            one_frame = Ring(filled=1, newest=0, length=1)
+            one_frame = RingCursor(filled=1, newest=0, length=1)
             frame = Branch(q_view, Source(k_view, ages=None), Source(v_view, ages=None), one_frame)
             space, _ = _attend_shared(program, frame, slot, in_time=False, s=s)
         if s.separate or not s.has_time:
@@ -131,7 +131,8 @@ def forward_kernel(
         else:
             time, logsumexp = attend_streamed(program, past, stream_tile(first_slot, s), in_time=True, s=s)
         if s.training:
-            store(dense_view(saved, sample, head, 1, s), 0, slot[:, None], column, inside, time)
+            saved_view = dense_view(saved, sample, head, frames=1, s=s)
+            store(saved_view, 0, slot[:, None], column, inside, time)
             logsumexps = logsumexp_pointer(saved, batch, s)
             tl.store(logsumexps + query_index(program, slot[:, None], s), logsumexp, slot[:, None] < s.slots)
         if s.has_space and not s.separate:
@@ -144,7 +145,7 @@ def attend_space_streamed(program: Program, q: View, k: View, v: View, tile: Str
     """Stream the spatial keys, by viewing slot j as frame j of a ring that is the same for every query."""
     keys = View(k.pointer, frame_stride=k.slot_stride, slot_stride=0)
     values = View(v.pointer, frame_stride=v.slot_stride, slot_stride=0)
-    ring = Ring(filled=s.slots, newest=0, length=s.slots)
+    ring = RingCursor(filled=s.slots, newest=0, length=s.slots)
     branch = Branch(q, Source(keys, ages=None), Source(values, ages=None), ring)
     out, _ = attend_streamed(program, branch, tile, in_time=False, s=s)
     return out
