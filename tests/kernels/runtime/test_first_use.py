@@ -89,19 +89,19 @@ class Gpu:
 
     @contextmanager
     def _faulty_assembler(self):
-        """It is given right source code, and subtracts where it should add."""
+        """It is given right source code, and multiplies where it should add."""
         from triton.backends.nvidia.compiler import CUDABackend
 
         make_ptx = CUDABackend.make_ptx
         options = triton_launch._compiler_options
 
         def faulty(*arguments):
-            return make_ptx(*arguments).replace("add.f32", "sub.f32").replace("add.rn.f32", "sub.rn.f32")
+            return make_ptx(*arguments).replace("add.f32", "mul.f32").replace("add.rn.f32", "mul.rn.f32")
 
         with self.monkeypatch.context() as patch:
             patch.setattr(CUDABackend, "make_ptx", faulty)
             # A harmless option, so that Triton's caches keep this binary apart from the right one.
-            patch.setattr(triton_launch, "_compiler_options", lambda settings: options(settings) | {"maxnreg": 251})
+            patch.setattr(triton_launch, "_compiler_options", lambda settings: options(settings) | {"maxnreg": 250})
             yield
 
 
