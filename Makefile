@@ -2,6 +2,7 @@ PYTHON ?= python3
 OUT ?= results
 # A command to run the GPU tests under, such as `srun --gpus 1` or `compute-sanitizer`.
 GPU_LAUNCHER ?=
+GPU_TESTS ?= gpu
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 NEWEST := .venv-newest/bin
@@ -41,7 +42,7 @@ test-public: .venv/installed
 	STATM_PUBLIC_API_ONLY=1 $(BIN)/pytest $(PARALLEL) -m "not triton" tests/kernels
 
 test-gpu: .venv/installed
-	$(GPU_LAUNCHER) $(BIN)/pytest $(PARALLEL) -m gpu
+	$(GPU_LAUNCHER) $(BIN)/pytest $(PARALLEL) -m "$(GPU_TESTS)"
 
 test-install: .venv/installed .venv-oldest/installed
 	$(BIN)/pytest -m install tests/test_install.py

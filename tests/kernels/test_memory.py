@@ -161,6 +161,7 @@ def test_a_memory_is_a_tree_of_tensors_and_pickles():
         assert all(map(torch.equal, copied.tensors(), memory.tensors()))
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize("stream", [False, True])
 def test_filling_a_ring_compiles_once(backend, device, stream):
     torch.compiler.reset()

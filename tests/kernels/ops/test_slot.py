@@ -9,6 +9,7 @@ from statm_kernels.ops.slot.arguments import Inputs
 from statm_kernels.ops.slot.op import OP
 from statm_kernels.runtime import tuning
 from tests.support.compare import TOLERANCE, assert_agree, differentiable, evaluate, evaluate_exactly
+from tests.support.gpu_memory import has_free_memory
 from tests.support.slot_cases import SlotCase, assert_slot_attention_matches_float64, slot_cases
 
 
@@ -50,7 +51,8 @@ def test_sizes(backend, device, slots, positions, width, form):
     ("batch", "slots", "positions", "width"),
     [(40, 11, 4096, 32), (300, 24, 1369, 64), (70_000, 3, 5, 16), (9, 15, 4096, 192)],
 )
-def test_a_card_full_of_programs(dtype, batch, slots, positions, width):
+def test_a_gpu_full_of_programs(dtype, batch, slots, positions, width):
+    batch = batch if has_free_memory(16) else max(batch // 20, 2)
     arguments = SlotCase(batch, slots, positions, width, dtype, "normed").arguments("cuda")
     first, expected = assert_slot_attention_matches_float64(arguments)
     # Over many positions each one's gradient is far below 1, so judge it against its own size too.
