@@ -74,6 +74,7 @@ def built(tmp_path_factory):
 def test_the_wheel_ships_types_and_the_licence(built):
     names = zipfile.ZipFile(built.wheel).namelist()
     assert {"statm_kernels/py.typed", "statm_kernels/_cpu.pyi", "statm_models/py.typed"} < set(names)
+    assert "statm_kernels/runtime/launch_table/time_space.toml" in names
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
