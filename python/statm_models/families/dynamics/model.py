@@ -55,7 +55,8 @@ class Dynamics(nn.Module):
         burn_in = clip[:, : self.config.capacity]
         true = clip[:, self.config.capacity :]
         predicted = self.rollout(burn_in, true.shape[1])
-        losses = {"slots": functional.mse_loss(predicted.float(), true)}
+        dtype = torch.promote_types(true.dtype, torch.float32)
+        losses = {"slots": functional.mse_loss(predicted.to(dtype), true.to(dtype))}
         if video is not None:
             error, _ = self._expect_decoder().squared_error(predicted, 2 * video - 1)
             losses["image"] = error / video.numel()
