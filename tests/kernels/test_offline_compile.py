@@ -7,6 +7,7 @@ import pytest
 
 from tests.kernels.offline_compile import GROUPS
 
+pytestmark = pytest.mark.private_api  # compiling for a GPU that is not there has no public form
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 # A few cost less than the smaller tiles that would avoid them.
 SPILLED_REGISTERS = 40

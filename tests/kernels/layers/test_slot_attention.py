@@ -65,6 +65,7 @@ def test_an_ordinary_layer_can_be_taken_over(input_dim, bias, mlp_on_last, batch
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.private_api
 def test_wide_features_are_not_projected(backend, device):
     layer = SlotAttention(16, 768).to(device)
     slots, features = torch.randn(1, 3, 16, device=device), torch.randn(1, 37, 768, device=device)

@@ -1,5 +1,6 @@
 """A dynamics model, with the frozen decoder that turns its predictions into frames."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
