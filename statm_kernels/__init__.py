@@ -4,6 +4,7 @@ Shapes: B batch, T frames, L memory entries, N slots, D slot size, H heads, E he
 """
 
 from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
+from statm_kernels.layers.mlp_decoder import MLPDecoder
 from statm_kernels.layers.slot_attention import SlotAttention
 from statm_kernels.layers.stateful_predictor import StatefulPredictor
 from statm_kernels.layers.statm import STATM
@@ -19,6 +20,7 @@ __all__ = [
     "STATM",
     "BroadcastDecoder",
     "FallbackWarning",
+    "MLPDecoder",
     "RingMemory",
     "STATMDynamics",
     "SlotAttention",
