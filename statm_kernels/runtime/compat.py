@@ -38,6 +38,7 @@ _TORCH_NAMES = (
     "torch:_foreach_copy_",
     "torch._C:_DisableAutocast",
     "torch._C:_are_functorch_transforms_active",
+    "torch._C:_autograd._profiler_enabled",
     "torch._C:_autograd._top_saved_tensors_default_hooks",
     "torch._C:_current_graph_task_id",
     "torch._C:_dynamo.guards.TensorGuards",
@@ -241,6 +242,12 @@ def may_skip_dispatcher() -> bool:
     return PRIVATE_API and not (
         torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state() or is_transformed()
     )
+
+
+@_or_private("torch._C:_autograd._profiler_enabled")
+def is_profiling() -> bool:
+    """Whether torch's profiler is on. The fallback says no: there the dispatcher names every op."""
+    return False
 
 
 def is_exporting() -> bool:

@@ -19,7 +19,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from statm_kernels.runtime import backend, compat, first_use
+from statm_kernels.runtime import backend, compat, first_use, paths
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import LayoutCache, Tensors
@@ -229,7 +229,11 @@ class Plan:
             self._check.require()
         outputs = [allocate() for allocate in self._output_allocators]
         saved = [allocate() for allocate in self._saved_allocators] if self._saved_allocators else []
-        self._kernels.forward(inputs, outputs, saved)
+        if paths.is_watched():
+            with paths.running(self.op.name, self.backend_name):
+                self._kernels.forward(inputs, outputs, saved)
+        else:
+            self._kernels.forward(inputs, outputs, saved)
         return outputs, saved
 
     def backward(self, inputs: Tensors, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -242,7 +246,11 @@ class Plan:
         formats = zip(grad_outputs, self._output_formats, strict=True)
         dense_grad_outputs = [grad.contiguous(memory_format=memory_format) for grad, memory_format in formats]
         grad_inputs = [None if allocate is None else allocate() for allocate in self._grad_allocators]
-        self._kernels.backward(inputs, saved, dense_grad_outputs, grad_inputs)
+        if paths.is_watched():
+            with paths.running(f"{self.op.name}_backward", self.backend_name):
+                self._kernels.backward(inputs, saved, dense_grad_outputs, grad_inputs)
+        else:
+            self._kernels.backward(inputs, saved, dense_grad_outputs, grad_inputs)
         return grad_inputs
 
 
