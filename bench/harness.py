@@ -19,7 +19,7 @@ from bench.suites import SUITES
 from statm_kernels.diagnostics.machine import copy_bandwidth, environment, matmul_rate, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.runtime import compat
-from statm_models.util.precision import float32_math
+from statm_kernels.runtime.precision import float32_math
 
 _BYTES_PER_WORKER = 5 << 30
 _CPU_WORKERS = 2  # the largest case needs 8 GB in each

@@ -15,10 +15,10 @@ from torch.utils.flop_counter import flop_registry
 from statm_kernels.diagnostics.machine import default_device, environment
 from statm_kernels.diagnostics.timing import Call, time_interleaved
 from statm_kernels.runtime import compat
+from statm_kernels.runtime.precision import float32_math
 from statm_models import Detections, create
 from statm_models.families.stket.config import UNION_SIDE, STKETConfig
 from statm_models.metrics.recall import Graph, Recall
-from statm_models.util.precision import float32_math
 
 # The size of Action Genome's test split.
 TEST_VIDEOS = 1750

@@ -10,7 +10,7 @@ import torch
 
 from statm_kernels import STATM, RingMemory
 from statm_kernels.diagnostics.machine import default_device, environment
-from statm_models.util.precision import float32_math
+from statm_kernels.runtime.precision import float32_math
 
 
 class Tenth(NamedTuple):

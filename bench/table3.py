@@ -9,8 +9,8 @@ import torch
 
 from bench.suites.model import OBJECTS, ObjectCounts, boxes_for
 from statm_kernels.diagnostics.machine import default_device, environment, peak_bytes
+from statm_kernels.runtime.precision import float32_math
 from statm_models import create
-from statm_models.util.precision import float32_math
 
 FRAMES = 24
 

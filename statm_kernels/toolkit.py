@@ -22,9 +22,11 @@ from statm_kernels.runtime.compat import (
     uncompiled_function,
     uncompiled_module,
 )
+from statm_kernels.runtime.precision import PRECISIONS, float32_math
 from statm_kernels.runtime.unmodified import all_unmodified, is_unmodified, is_unmodified_with_bias
 
 __all__ = [
+    "PRECISIONS",
     "Conv",
     "Linear",
     "MixtureDecoder",
@@ -41,6 +43,7 @@ __all__ = [
     "expect_positive",
     "expect_probability",
     "expect_shape",
+    "float32_math",
     "group_norm",
     "has_forward_hooks",
     "is_unmodified",

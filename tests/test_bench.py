@@ -12,8 +12,8 @@ import torch
 from bench import harness, report, streaming
 from bench.suite import Contest, Suite
 from bench.suites import SUITES
+from statm_kernels.runtime.precision import PRECISIONS
 from statm_models.registry import FAMILIES
-from statm_models.util.precision import PRECISIONS
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -11,8 +10,9 @@ import torch
 
 from statm_kernels.diagnostics.timing import Call, captured, time_interleaved
 from statm_kernels.diagnostics.tune_workloads import WORKLOADS
-from statm_kernels.runtime import compat, tuning
+from statm_kernels.runtime import tuning
 from statm_kernels.runtime.backend import FallbackWarning
+from statm_kernels.runtime.precision import float32_math
 from statm_kernels.runtime.tuning import Question, Settings
 
 PRECISIONS = {"bfloat16": torch.bfloat16, "tf32": torch.float32, "float32": torch.float32}
@@ -51,7 +51,7 @@ def tune(
     decided: set[Question] = set()
     for workload in workloads:
         for precision in precisions:
-            with _allow_tf32(precision == "tf32"):
+            with float32_math(tf32=precision == "tf32"):
                 calls = [call for batch in batches for call in WORKLOADS[workload](PRECISIONS[precision], slots, batch)]
                 for question, askers in _calls_by_question(calls).items():
                     if question not in decided and len(tuning.alternatives(question)) > 1:
@@ -102,13 +102,3 @@ def _trial(question: Question, settings: Settings, calls: Sequence[Call]) -> _Tr
 def _seconds(calls: Sequence[Call]) -> list[float]:
     timings = time_interleaved({str(index): call for index, call in enumerate(calls)}, torch.device("cuda"))
     return [timing.seconds for timing in timings.values()]
-
-
-@contextmanager
-def _allow_tf32(allowed: bool) -> Iterator[None]:
-    before = compat.matmul_uses_tf32()
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from statm_kernels.toolkit import float32_math
 from statm_models.metrics.ari import rand_index
 from statm_models.metrics.iou import matched_iou
 from statm_models.metrics.overlaps import overlaps
-from statm_models.util.precision import float32_math
 
 # SSIM's Gaussian window, and the constants that keep its two ratios finite.
 _WINDOW = 11

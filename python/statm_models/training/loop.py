@@ -20,12 +20,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from statm_kernels.toolkit import float32_math
 from statm_models.storage.checkpoint import Progress
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
 from statm_models.training.task import Batch, Task
 from statm_models.util.devices import inference, reseed
-from statm_models.util.precision import float32_math
 from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
 from statm_models.util.progress import log, progress_bar
 

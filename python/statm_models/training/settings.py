@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from statm_kernels.toolkit import expect_choice, expect_positive, expect_probability
-from statm_models.util.precision import PRECISIONS
+from statm_kernels.toolkit import PRECISIONS, expect_choice, expect_positive, expect_probability
 
 
 @dataclass(frozen=True)

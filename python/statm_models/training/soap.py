@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from statm_models.util.precision import float32_math
+from statm_kernels.toolkit import float32_math
 
 _BETA1 = 0.9
 _BETA2 = 0.99

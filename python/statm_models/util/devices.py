@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from statm_kernels.toolkit import default_device, expect_choice
-from statm_models.util.precision import PRECISIONS, float32_math
+from statm_kernels.toolkit import PRECISIONS, default_device, expect_choice, float32_math
 
 
 def device_named(name: str | torch.device | None) -> torch.device:

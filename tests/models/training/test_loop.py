@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import statm_models
+from statm_kernels.runtime.precision import PRECISIONS
 from statm_models.data.scenes import Shapes
 from statm_models.registry import PRESETS
-from statm_models.util.precision import PRECISIONS
 from tests.data.release import write as release
 from tests.support.runs import SHAPES
 from tests.support.small_models import SMALL_SAVI, SMALL_STEVE

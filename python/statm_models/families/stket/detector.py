@@ -12,9 +12,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision import ops
 from torchvision.models.resnet import Bottleneck, resnet101
 
-from statm_kernels.toolkit import is_unmodified, submodules
+from statm_kernels.toolkit import float32_math, is_unmodified, submodules
 from statm_models.families.stket.config import PERSON, UNION_SIDE
-from statm_models.util.precision import float32_math
 
 CLASSES = 37
 _MEAN_BGR = (102.9801, 115.9465, 122.7717)

@@ -9,10 +9,9 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from statm_kernels.toolkit import autocast_disabled, is_unmodified
+from statm_kernels.toolkit import autocast_disabled, float32_math, is_unmodified
 from statm_models.families.stket.layers import Layer, Stack
 from statm_models.families.stket.projections import FoldedProjection, Projection
-from statm_models.util.precision import float32_math
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -3,7 +3,7 @@ import torch
 from torch.nn.utils import prune
 
 import statm_models
-from statm_models.util.precision import float32_math
+from statm_kernels.runtime.precision import float32_math
 
 pytest.importorskip("torchvision")
 pytest.importorskip("lightning")

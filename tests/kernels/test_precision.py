@@ -7,8 +7,8 @@ import torch
 from torch import backends
 from torch.nn import functional
 
+from statm_kernels.runtime.precision import float32_math
 from statm_models.util.devices import inference
-from statm_models.util.precision import float32_math
 
 USERS_SETTINGS = {
     "nothing": lambda: None,
