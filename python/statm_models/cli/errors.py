@@ -12,6 +12,7 @@ _TRAIN_EXTRA = {"PIL": "pillow", "google_crc32c": "google-crc32c", "yaml": "pyya
     name: name
     for name in "av lightning matplotlib msgpack pydantic rich safetensors scipy tensorboard torchmetrics typer".split()  # noqa: SIM905
 }
+_OTHER_EXTRAS = {"torchvision": "detector", "timm": "backbone"}
 
 
 class _Notices(logging.Handler):
@@ -36,9 +37,9 @@ def one_line_errors() -> Iterator[None]:
             yield
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
-        if module not in (*_TRAIN_EXTRA, "torchvision"):
+        extra = "train" if module in _TRAIN_EXTRA else _OTHER_EXTRAS.get(module)
+        if extra is None:
             raise
-        extra = "train" if module in _TRAIN_EXTRA else "detector"
         _say(f"{_TRAIN_EXTRA.get(module, module)} is not installed; it comes with the extra statm-kernels[{extra}]")
         raise SystemExit(2) from error
     except (ValueError, OSError, FloatingPointError) as error:

@@ -18,6 +18,7 @@ from statm_kernels.toolkit import (
     uncompiled_function,
     uncompiled_module,
 )
+from statm_models.backbone.frozen import Backbone
 from statm_models.registry import family_of
 from statm_models.util.validation import validated
 
@@ -61,6 +62,9 @@ def _fill(twin: nn.Module, wrapped: nn.Module, path: str, owners: dict[tuple[tor
         if has_forward_hooks(each):
             raise ValueError(f"{path} has a forward hook, such as pruning adds, which a file cannot hold")
     _expect_same_attributes(twin, module, path)
+    if isinstance(twin, Backbone):
+        _expect_pretrained(twin, module, path)
+        return
 
     parts = _parts(module)
     twin_parts = _parts(twin)
@@ -79,6 +83,21 @@ def _fill(twin: nn.Module, wrapped: nn.Module, path: str, owners: dict[tuple[tor
             raise ValueError(
                 f"{path}.{name} is a {_class_name(part)}, and its config builds a {_class_name(twin_part)}"
             )
+
+
+def _expect_pretrained(twin: Backbone, backbone: nn.Module, path: str) -> None:
+    """A checkpoint only names its backbone, so any change to that would be lost."""
+    for name, layer in backbone.named_modules(prefix=path):
+        if has_forward_hooks(layer):
+            raise ValueError(f"{name} has a forward hook, which a file cannot hold")
+    vit = unwrapped(backbone.get_submodule("vit"))
+    layers = [(name, type(layer)) for name, layer in vit.named_modules()]
+    if layers != [(name, type(layer)) for name, layer in twin.vit.named_modules()]:
+        raise ValueError(f"{path} has other layers than {twin.name}, and a checkpoint holds only that name")
+    pretrained = twin.vit.state_dict()
+    for name, weight in vit.state_dict().items():
+        if name not in pretrained or not torch.equal(weight.cpu(), pretrained[name].to(weight.dtype)):
+            raise ValueError(f"{path}.vit.{name} is not as in {twin.name}, and a checkpoint holds only that name")
 
 
 def _parts(module: nn.Module) -> dict[str, nn.Module | Tensor]:

@@ -1,0 +1,1 @@
+"""Frozen, pretrained vision transformers, whose patch features slot models work on."""
