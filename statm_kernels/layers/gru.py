@@ -7,15 +7,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
+from statm_kernels.runtime.unmodified import is_unmodified
 
 
 class GRUWeights(NamedTuple):
-    """A GRU's weights, with the state's biases on the reset and update gates added to the input's."""
+    """The weights of a `GRU` or an `nn.GRUCell`. Their rows are for reset, update and candidate."""
 
     input_weight: Tensor  # [3 * dim, input_dim]
-    input_bias: Tensor  # [3 * dim]
+    input_bias: Tensor | None  # [3 * dim]
     state_weight: Tensor  # [3 * dim, dim]
-    candidate_bias: Tensor  # [dim]
+    state_bias: Tensor | None  # [3 * dim], or the candidate's alone, [dim]
+
+    def merged_biases(self) -> tuple[Tensor, Tensor]:
+        """The input's bias plus the state's on the reset and update gates, and the state's on the candidate."""
+        dim = self.state_weight.shape[1]
+        input_bias = self.input_weight.new_zeros(3 * dim) if self.input_bias is None else self.input_bias
+        state_bias = self.state_weight.new_zeros(dim) if self.state_bias is None else self.state_bias
+        if len(state_bias) == dim:
+            return input_bias, state_bias
+        return input_bias + functional.pad(state_bias[:-dim], (0, dim)), state_bias[-dim:]
 
 
 def merging_is_cheaper(rows: int, first: Tensor, second: Tensor) -> bool:
@@ -39,64 +49,68 @@ class GRU(nn.Module):
         super().__init__()
         self.from_input = Linear(input_dim, 3 * dim, init="lecun")
         self.from_state = Linear(dim, 3 * dim, bias=False)
-        self.state_bias = nn.Parameter(torch.zeros(3 * dim if gate_biases else dim))
+        self.state_bias: nn.Parameter | None = nn.Parameter(torch.zeros(3 * dim if gate_biases else dim))
         for gate in self.from_state.weight.detach().chunk(3):
             nn.init.orthogonal_(gate)
 
     def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
         """The next state, [..., dim], from `inputs`, [..., input_dim]."""
-        if self.has_unmodified_layers():
-            return self.fused_step(inputs.flatten(0, -2), state.flatten(0, -2)).view(state.shape)
+        weights = self.readable_weights()
+        if weights is not None:
+            return gru_step(weights, inputs.flatten(0, -2), state.flatten(0, -2)).view(state.shape)
         input_reset, input_update, input_candidate = self.from_input(inputs).chunk(3, -1)
-        from_state = self.from_state(state) + self._padded_state_bias(state)
+        from_state = self.from_state(state)
+        if self.state_bias is not None:
+            from_state = from_state + _padded(self.state_bias, state)
         state_reset, state_update, state_candidate = from_state.chunk(3, -1)
         reset = (input_reset + state_reset).sigmoid()
         update = (input_update + state_update).sigmoid()
         candidate = (input_candidate + reset * state_candidate).tanh()
         return candidate + update * (state - candidate)
 
-    def has_unmodified_layers(self) -> bool:
-        """Whether `fused_step` and `merged_weights` may read the layers' weights instead of calling them."""
-        return is_unmodified_linear(self.from_input, bias=True) and is_unmodified_linear(self.from_state, bias=False)
+    def readable_weights(self) -> GRUWeights | None:
+        """The weights, or None if a layer is modified and has to be called."""
+        if not (is_unmodified_linear(self.from_input) and is_unmodified_linear(self.from_state, bias=False)):
+            return None
+        if (self.from_input.bias is None) != (self.state_bias is None):  # torch's CUDA cell takes both or neither
+            return None
+        return GRUWeights(self.from_input.weight, self.from_input.bias, self.from_state.weight, self.state_bias)
 
-    def fused_step(self, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
-        """`forward` on torch's fused cell, for a `state` of [rows, dim].
+    def take_parameters(self, cell: nn.GRUCell) -> None:
+        """Use the very parameters of `cell`, so that they stay frozen, tied or absent."""
+        self.from_input.weight = cell.get_parameter("weight_ih")
+        self.from_state.weight = cell.get_parameter("weight_hh")
+        self.from_input.register_parameter("bias", cell.get_parameter("bias_ih") if cell.bias else None)
+        self.state_bias = cell.get_parameter("bias_hh") if cell.bias else None
 
-        Args:
-            inputs: [rows, input_dim], or [rows, C] with a projection.
-            projection: [input_dim, C], the weight of a linear layer that `inputs` have yet to go through.
-        """
-        weight = self.from_input.weight
-        if projection is not None:
-            if merging_is_cheaper(len(inputs), projection, weight):
-                weight = weight @ projection
-            else:
-                inputs = functional.linear(inputs, projection)
-        state_bias = self._padded_state_bias(state)
-        return torch.gru_cell(inputs, state, weight, self.from_state.weight, self.from_input.bias, state_bias)
 
-    def merged_weights(self) -> GRUWeights:
-        """The weights without the redundant biases, as the fused round takes them."""
-        dim = self.from_state.in_features
-        input_bias: Tensor = self.from_input.bias
-        state_bias: Tensor = self.state_bias
-        if len(state_bias) > dim:
-            input_bias = input_bias + functional.pad(state_bias[:-dim], (0, dim))
-            state_bias = state_bias[-dim:]
-        return GRUWeights(self.from_input.weight, input_bias, self.from_state.weight, state_bias)
+def read_gru(gru: nn.Module | None) -> GRUWeights | None:
+    """The weights of an unmodified `GRU` or `nn.GRUCell`. None for anything else, which has to be called."""
+    if isinstance(gru, GRU) and is_unmodified(gru, GRU):
+        return gru.readable_weights()
+    if isinstance(gru, nn.GRUCell) and is_unmodified(gru, nn.GRUCell):
+        return GRUWeights(gru.weight_ih, gru.bias_ih, gru.weight_hh, gru.bias_hh)
+    return None
 
-    def load_cell(self, cell: nn.GRUCell) -> None:
-        """Take the weights, dtype and device of `cell`. This GRU must have `gate_biases`."""
-        zeros = cell.weight_ih.new_zeros(3 * cell.hidden_size)
-        weights = {
-            "from_input.weight": cell.weight_ih,
-            "from_input.bias": cell.bias_ih if cell.bias else zeros,
-            "from_state.weight": cell.weight_hh,
-            "state_bias": cell.bias_hh if cell.bias else zeros,
-        }
-        self.to(cell.weight_ih).load_state_dict(weights)
 
-    def _padded_state_bias(self, state: Tensor) -> Tensor:
-        """[3 * dim], with zeros for the gates that have no bias."""
-        missing = 3 * state.shape[-1] - len(self.state_bias)
-        return functional.pad(self.state_bias, (missing, 0))
+def gru_step(weights: GRUWeights, inputs: Tensor, state: Tensor, projection: Tensor | None = None) -> Tensor:
+    """The next state, [rows, dim], on torch's fused cell.
+
+    Args:
+        inputs: [rows, input_dim], or [rows, C] with a projection.
+        projection: [input_dim, C], the weight of a linear layer that `inputs` have yet to go through.
+    """
+    input_weight = weights.input_weight
+    if projection is not None:
+        if merging_is_cheaper(inputs.shape[0], projection, input_weight):
+            input_weight = input_weight @ projection
+        else:
+            inputs = functional.linear(inputs, projection)
+    state_bias = None if weights.state_bias is None else _padded(weights.state_bias, state)
+    return torch.gru_cell(inputs, state, input_weight, weights.state_weight, weights.input_bias, state_bias)
+
+
+def _padded(state_bias: Tensor, state: Tensor) -> Tensor:
+    """[3 * dim], with zeros for the gates that have no bias."""
+    missing = 3 * state.shape[-1] - len(state_bias)
+    return functional.pad(state_bias, (missing, 0)) if missing else state_bias

@@ -18,8 +18,9 @@ class Inputs(NamedTuple):
     slot_norm_bias: Tensor
     feature_norm_weight: Tensor
     feature_norm_bias: Tensor
-    # The projections' weights: [E, D], [E, C] and [E, C].
+    # The projections' weights: [E, D] with a bias of [E], [E, C] and [E, C].
     query: Tensor
+    query_bias: Tensor | None
     key: Tensor
     value: Tensor
     # The GRU's: [3D, E], [3D], [3D, D], and the bias inside the reset gate, [D].
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     feature_eps: float
     return_masks: bool
     slot_eps: float
+    normed_state: bool  # whether the GRU's state is the slots after their norm
 
     @property
     def attention(self) -> slot.Options:

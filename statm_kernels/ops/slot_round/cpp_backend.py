@@ -31,6 +31,7 @@ class Kernels:
     def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
         batch, slots, dim = inputs.slots.shape
         self._dim = dim
+        self._normed_state = options.normed_state
         self._eps = options.slot_eps
         self._by_sample = (batch, slots, inputs.key.shape[1])
         self._attention = attention.Kernels(inputs.attention(), options.attention, training)
@@ -41,10 +42,11 @@ class Kernels:
         inputs = Inputs._make(tensors)
         saved = _Saved._make(buffers or [allocate() for allocate in self._allocators])
         new_slots, *masks = outputs
-        state = inputs.slots.reshape(-1, self._dim)
+        slots = inputs.slots.reshape(-1, self._dim)
+        normed, _, _ = self._norm(slots, inputs)
+        state = normed if self._normed_state else slots
 
-        normed, _, _ = self._norm(state, inputs)
-        linear(normed, inputs.query, out=saved.queries)
+        linear(normed, inputs.query, inputs.query_bias, out=saved.queries)
         input_grad(saved.queries, inputs.key, out=saved.folded_queries)  # queries @ key
         attention_inputs = inputs.attention(saved.folded_queries.view(self._by_sample))
         self._attention.forward(attention_inputs, [saved.means.view(self._by_sample), *masks], [saved.attention])
@@ -62,7 +64,9 @@ class Kernels:
         saved = _Saved._make(buffers)
         grads = Inputs._make(grad_inputs)
         grad_new_slots, *grad_masks = grad_outputs
-        state = inputs.slots.reshape(-1, self._dim)
+        slots = inputs.slots.reshape(-1, self._dim)
+        normed, mean, inverse_std = self._norm(slots, inputs)
+        state = normed if self._normed_state else slots
         grad_state = grads.slots.view_as(state)
 
         # The GRU
@@ -90,11 +94,15 @@ class Kernels:
         grad_queries = linear(grad_folded, inputs.key)
 
         # The query projection and the slots' norm
-        normed, mean, inverse_std = self._norm(state, inputs)
+        if grads.query_bias is not None:
+            torch.sum(grad_queries, 0, out=grads.query_bias)
         grad_normed = _linear_backward(grad_queries, normed, inputs.query, grads.query)
+        if self._normed_state:  # the GRU's gradient also goes through the norm
+            grad_normed += grad_state
+            grad_state.zero_()
         grad_through_norm, *grad_affine = torch.ops.aten.native_layer_norm_backward.default(
             grad_normed,
-            state,
+            slots,
             [self._dim],
             mean,
             inverse_std,
@@ -105,8 +113,8 @@ class Kernels:
         grad_state += grad_through_norm
         compat.foreach_copy_([grads.slot_norm_weight, grads.slot_norm_bias], grad_affine)
 
-    def _norm(self, state: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.native_layer_norm(state, [self._dim], inputs.slot_norm_weight, inputs.slot_norm_bias, self._eps)
+    def _norm(self, slots: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.native_layer_norm(slots, [self._dim], inputs.slot_norm_weight, inputs.slot_norm_bias, self._eps)
 
 
 def _linear_backward(grad_output: Tensor, x: Tensor, weight: Tensor, grad_weight: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ def round_reference(inputs: Inputs, options: Options) -> list[Tensor]:
     normed = functional.layer_norm(
         inputs.slots, [dim], inputs.slot_norm_weight, inputs.slot_norm_bias, options.slot_eps
     )
-    folded_queries = normed @ inputs.query.T @ inputs.key
+    folded_queries = functional.linear(normed, inputs.query, inputs.query_bias) @ inputs.key
     means, *masks = slot_reference(inputs.attention(folded_queries), options.attention)
     updates = means.flatten(0, 1) @ inputs.value.T
     state_bias = functional.pad(inputs.candidate_bias, (2 * dim, 0))
-    state = inputs.slots.flatten(0, 1)
+    state = (normed if options.normed_state else inputs.slots).flatten(0, 1)
     updated = torch.gru_cell(updates, state, inputs.from_input, inputs.from_state, inputs.input_bias, state_bias)
     return [updated.view_as(inputs.slots), *masks]
