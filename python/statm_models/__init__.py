@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from statm_models.families.stket.detections import Detections as Detections
     from statm_models.metrics.ari import ari as ari
     from statm_models.metrics.ari import fg_ari as fg_ari
+    from statm_models.metrics.iou import mbo as mbo
     from statm_models.metrics.iou import miou as miou
 
 # The rest need the extra [train], so a star import leaves them out.
@@ -30,6 +31,7 @@ __all__ = [
     "create",
     "fg_ari",
     "load_weights",
+    "mbo",
     "miou",
     "moving_shapes",
     "read_video",
@@ -46,6 +48,7 @@ _MODULE_OF = {
     "fg_ari": "metrics.ari",
     "load": "commands.load",
     "load_weights": "commands.load_weights",
+    "mbo": "metrics.iou",
     "miou": "metrics.iou",
     "moving_shapes": "data.scenes",
     "predict": "commands.predict",

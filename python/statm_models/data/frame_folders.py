@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = frozenset(
 # Pictures that FFmpeg cannot read as they are meant to be seen. They are named, and never taken as frames.
 UNREAD_IMAGE_SUFFIXES = frozenset({".cr2", ".dng", ".dpx", ".exr", ".heic", ".heif", ".jxl", ".nef", ".tga"})
 
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "lost+found"})
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 _CLOCK = re.compile(r"(?<!\d)\d\d\D\d\d\D\d\d(?!\d)")
 
@@ -36,6 +37,12 @@ class FrameFiles(NamedTuple):
 def visible_files(folder: Path) -> list[Path]:
     """The folder's own files that are not hidden, sorted by name."""
     return sorted(file for file in folder.iterdir() if not file.name.startswith(".") and not file.is_dir())
+
+
+def visible_folders(folder: Path) -> list[Path]:
+    """The folder's own folders, sorted by name, without hidden ones and those that archivers and servers add."""
+    children = (child for child in folder.iterdir() if not child.name.startswith("."))
+    return sorted(child for child in children if child.name not in _SYSTEM_FOLDERS and child.is_dir())
 
 
 def frame_files(folder: Path, files: Sequence[Path] | None = None) -> FrameFiles:

@@ -1,4 +1,4 @@
-"""The mean intersection over union of a video's objects. The background is not one of them."""
+"""Scores from the intersection over union of a video's objects. The background is not one of them."""
 
 import math
 
@@ -28,6 +28,22 @@ def miou(true: Array, predicted: Array, counted: Array | None = None, *, hinted:
         expect_mask("hinted", conditioned, "BK", conditioned.new_empty(len(tables), conditioned.shape[-1]))
         scores = [mean_iou(table, row.numpy()) for table, row in zip(tables, conditioned, strict=True)]
     return torch.tensor(scores, dtype=torch.float64)
+
+
+def mbo(true: Array, predicted: Array, counted: Array | None = None) -> Tensor:
+    """The mean best overlap: one float64 score per video, [B], with the arguments of `ari`.
+
+    Each object takes its best IoU with any slot over the whole video, and several may take the same slot.
+    The score is NaN for a video with no object.
+    """
+    scores = [mean_best_overlap(table) for table in overlaps(true, predicted, counted)]
+    return torch.tensor(scores, dtype=torch.float64)
+
+
+def mean_best_overlap(table: np.ndarray) -> float:
+    """`mbo` of one video, from its table of `overlaps`."""
+    objects = 1 + np.flatnonzero(table[1:].sum(axis=1))
+    return float(_ious(table)[objects].max(axis=1).mean()) if len(objects) else math.nan
 
 
 def mean_iou(table: np.ndarray, hinted: np.ndarray | None) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import Field, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -132,6 +132,8 @@ class Tracker(nn.Module, Generic[ConfigT]):
     predictor: SlotPredictor
     # Whether masks are the corrector's attention, which `track` then always returns.
     masks_are_attention = False
+    # How frames are brought to the model's size. "bicubic" is never antialiased, as in SlotContrast.
+    resize_mode: Literal["bilinear", "bicubic"] = "bilinear"
 
     def __init__(self, config: ConfigT) -> None:
         super().__init__()
@@ -150,6 +152,10 @@ class Tracker(nn.Module, Generic[ConfigT]):
         """Each slot's share of each pixel, [B, T, N, size, size]."""
         masks, _ = self.decode(tracks)
         return masks
+
+    def native_masks(self, tracks: Tracks) -> Tensor:
+        """The masks on the grid where they are computed, [B, T, N, rows, columns], to be enlarged to any size."""
+        return self.masks(tracks)
 
     def labels(self, tracks: Tracks) -> Tensor:
         """Each pixel's slot, [B, T, size, size]."""

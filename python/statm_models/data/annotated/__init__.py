@@ -1,0 +1,1 @@
+"""Real videos with true masks: the layouts of DAVIS, YouTube-VOS and YouTube-VIS."""
