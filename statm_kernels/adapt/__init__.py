@@ -1,0 +1,1 @@
+"""Calls that act on the user's own model: `accelerate`, `add_memory` and `explain`."""

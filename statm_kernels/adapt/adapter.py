@@ -1,0 +1,80 @@
+"""What `accelerate` needs to know of one kind of module: how to recognise it, and what to run in its place."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+# Two, so that a module in which samples interact shows it.
+PROOF_SAMPLES = 2
+
+
+class LeftAloneError(Exception):
+    """Why a module keeps its own code. The message goes into the report, as in "its softmax is over positions"."""
+
+
+class Call(NamedTuple):
+    """The arguments of one call of a module."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[Tensor]:
+        """The arguments that are tensors, positional ones first."""
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Tensor)]
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        """This call, with `function` applied to each of `tensors()`."""
+
+        def convert(value: Any) -> Any:
+            return function(value) if isinstance(value, Tensor) else value
+
+        return Call(tuple(map(convert, self.args)), {name: convert(value) for name, value in self.kwargs.items()})
+
+
+class Replacement(ABC):
+    """A faster `forward`.
+
+    It refers to submodules and parameters by name and holds none, since copies of the module share it.
+    """
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """What it does, for the report."""
+
+    @abstractmethod
+    def __call__(self, module: nn.Module, original: Callable[..., Any], call: Call) -> Any:
+        """What `original`, the module's own bound `forward`, would return for `call`."""
+
+
+class Adapter(ABC):
+    """Recognises one kind of module. It has no state."""
+
+    kind: ClassVar[str]  # as the report names it
+
+    # True if its replacements run the module's own `forward`, and so follow its hooks, shapes and numbers unaided.
+    # Otherwise each new shape or number needs a new proof, and a module with hooks inside it runs its own code.
+    runs_original: ClassVar[bool] = False
+
+    @abstractmethod
+    def resembles(self, module: nn.Module) -> bool:
+        """Whether its submodules and parameters are of this kind. If so, and it is not replaced, the report says why."""
+
+    @abstractmethod
+    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
+        """A replacement for calls like this one, which is then proved. None if the module is of another kind after all.
+
+        Args:
+            module: a disposable copy, in the mode that is being proved. It may be called and hooked at will.
+            call: from `shrink`.
+
+        Raises:
+            LeftAloneError: if it is of this kind, but cannot be replaced.
+        """
+
+    def shrink(self, call: Call) -> Call:
+        """A part of a real call that is cheap to prove on. By default, its first samples."""
+        batch = max((len(x) for x in call.tensors() if x.ndim > 1), default=0)
+        return call.map_tensors(lambda x: x[:PROOF_SAMPLES] if x.ndim and len(x) == batch else x)
