@@ -3,6 +3,7 @@
 Shapes: B batch, T frames, L memory entries, N slots, D slot size, H heads, E head_dim.
 """
 
+from statm_kernels.adapt.explain import explain
 from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
 from statm_kernels.layers.mlp_decoder import MLPDecoder
 from statm_kernels.layers.slot_attention import SlotAttention
@@ -26,6 +27,7 @@ __all__ = [
     "SlotAttention",
     "StatefulPredictor",
     "TimeSpaceAttention",
+    "explain",
     "ragged_attention",
     "slot_attention",
     "time_space_attention",

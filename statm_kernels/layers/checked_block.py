@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from statm_kernels.layers.fused_block import FusedBlock
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.block.problem import Problem
-from statm_kernels.runtime import backend, compat, first_use
+from statm_kernels.runtime import backend, compat, first_use, paths
 from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.small_case import (
@@ -65,7 +65,7 @@ class CheckedBlock(FusedBlock):
             return FusedBlock.step(self, slots, memory, slot_mask, weights)
         except KernelRefusedError as refusal:
             # A stream counts a frame only once all its step's binaries are loaded, so it can still take this one.
-            backend.fall_back(str(refusal))
+            _refuse(refusal)
             return None
 
     def sequence(self, clip: Tensor, *arguments: Any, **keywords: Any) -> Tensor | None:
@@ -74,7 +74,7 @@ class CheckedBlock(FusedBlock):
                 self._sequence_check.require()
             return super().sequence(clip, *arguments, **keywords)
         except KernelRefusedError as refusal:
-            backend.fall_back(str(refusal))
+            _refuse(refusal)
             return None
 
     def rollout(self, clip: Tensor, *arguments: Any, **keywords: Any) -> Tensor | None:
@@ -83,8 +83,13 @@ class CheckedBlock(FusedBlock):
                 self._rollout_check.require()
             return super().rollout(clip, *arguments, **keywords)
         except KernelRefusedError as refusal:
-            backend.fall_back(str(refusal))
+            _refuse(refusal)
             return None
+
+
+def _refuse(refusal: KernelRefusedError) -> None:
+    backend.fall_back(str(refusal))
+    paths.note_for_caller("composed", str(refusal))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,15 @@ from statm_kernels.ops.block.interface import load_backend
 from statm_kernels.ops.block.problem import Problem
 from statm_kernels.ops.block.training import Training
 from statm_kernels.ops.time_space.op import MAX_SLOTS
-from statm_kernels.runtime import tuning
+from statm_kernels.runtime import paths, tuning
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.layout_cache import Tensors
 
+T = TypeVar("T")
+
 _NO_RING = (None, None, None)
+_NO_TRAINING = 'sequences and training are fused only with norm="post" and residual="per_branch", and not on a stream'
+_NO_INFERENCE = "the launch table does not fuse inference at this size"
 
 
 class _Inference(NamedTuple):
@@ -65,6 +69,7 @@ class FusedBlock:
         """`STATM.forward`."""
         problem = self._problem
         if self._is_clip or not memory.has_layout(self._frame_shape, problem.dtype, problem.device):
+            paths.note_for_caller("composed", "the memory has another shape, dtype or device than the kernels write")
             return None
         if slot_mask is not None:
             slot_mask = slot_mask.contiguous()
@@ -74,17 +79,17 @@ class FusedBlock:
             ring = memory.stored()
             run, new_output = self._inference(1, ring.length)
             out = new_output()
-            run(slots, ring, slot_mask, weights, out)
+            self._run("block_step", run, slots, ring, slot_mask, weights, out)
             increment_version(ring)  # autograd cannot see the kernel's write
             return out, memory
 
         if self._training is None or memory.is_stream:
+            paths.note_for_caller("composed", _NO_TRAINING if self._needs_grad else _NO_INFERENCE)
             return None
         memory.check_grad_mode(self._needs_grad)
         old_ring = memory.stored() if memory.has_shape else _NO_RING
-        out, new_ring, tape = self._training.step(
-            slots, old_ring, memory.next_length(), slot_mask, weights, memory.tape
-        )
+        arguments = (slots, old_ring, memory.next_length(), slot_mask, weights, memory.tape)
+        out, new_ring, tape = self._run("block_training_step", self._training.step, *arguments)
         return out, memory.successor(Ring._make(new_ring), tape)
 
     def sequence_parts(self) -> int:
@@ -96,17 +101,23 @@ class FusedBlock:
 
     def sequence(self, clip: Tensor, capacity: int | None, slot_mask: Tensor | None, weights: Tensors) -> Tensor | None:
         """`STATM.sequence`."""
+        if self._training is None:
+            paths.note_for_caller("composed", _NO_TRAINING)
+            return None
         # A slot's frames attend to one another on the kernel for a frame's slots, and so have its limit.
-        if self._training is None or self._frames > MAX_SLOTS:
+        if self._frames > MAX_SLOTS:
+            paths.note_for_caller("composed", f"a fused sequence has at most {MAX_SLOTS} frames")
             return None
         window = min(self._frames, capacity or self._frames)
-        return with_frames_in_batch(partial(self._training.clip, window, weights), clip, slot_mask)
+        run = partial(self._training.clip, window, weights)
+        return self._run("block_sequence", with_frames_in_batch, run, clip, slot_mask)
 
     def rollout(
         self, clip: Tensor, steps: int, capacity: int | None, slot_mask: Tensor | None, weights: Tensors
     ) -> Tensor | None:
         """`STATM.rollout`."""
         if not self._has_inference:
+            paths.note_for_caller("step by step", "gradients are needed" if self._needs_grad else _NO_INFERENCE)
             return None
         problem = self._problem
         frames_written = self._frames + steps - 1
@@ -117,8 +128,17 @@ class FusedBlock:
             slot_mask = slot_mask.contiguous()
         run, new_output = self._inference(steps, length)
         out = new_output()
-        run(clip, Ring(keys, values, counts), slot_mask, weights, out)
+        self._run("block_rollout", run, clip, Ring(keys, values, counts), slot_mask, weights, out)
         return out
+
+    def _run(self, name: str, kernels: Callable[..., T], *arguments: object) -> T:
+        """Call `kernels`, under this name for `explain` and the profiler."""
+        if not paths.is_watched():
+            return kernels(*arguments)
+        with paths.running(name, self._kernels):
+            result = kernels(*arguments)
+        paths.note_for_caller("fused")
+        return result
 
     def _make_inference(self, steps: int, length: int) -> _Inference:
         problem = self._problem

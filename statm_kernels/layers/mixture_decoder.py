@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.runtime.backend import shortcuts_allowed
+from statm_kernels.runtime import paths
+from statm_kernels.runtime.backend import REFERENCE_CHOSEN, shortcuts_allowed
 from statm_kernels.runtime.checks import expect_shape
 from statm_kernels.runtime.chunked_sum import chunked_sum
 from statm_kernels.runtime.unmodified import only_hooks_differ
@@ -122,6 +123,8 @@ class MixtureDecoder(nn.Module):
             return error.square().sum((0, 2))
 
         hooked = only_hooks_differ(self, MixtureDecoder)
+        if hooked:
+            paths.note(self, "all frames at once", "the decoder is hooked, so its loss keeps every chunk")
         if hooked or not self.reads_weights():
             _, image = self(slots, absent) if hooked else MixtureDecoder.forward(self, slots, absent)
             by_channel = channel_errors(image.reshape(target.shape), slice(None))
@@ -140,7 +143,14 @@ class MixtureDecoder(nn.Module):
 
     def reads_weights(self) -> bool:
         """Whether this call takes `decode`, and not `call_layers`."""
-        return shortcuts_allowed() and self.has_unmodified_layers()
+        if not shortcuts_allowed():
+            paths.note(self, "layer by layer", REFERENCE_CHOSEN)
+            return False
+        if not self.has_unmodified_layers():
+            paths.note(self, "layer by layer", "a layer is hooked or replaced")
+            return False
+        paths.note(self, "folded, in chunks")
+        return True
 
     def _present(self, slots: Tensor, absent: Tensor | None) -> Tensor | None:
         """Check the arguments, and mark the slots that are no copies: bool [F, N], on the device of `absent`."""

@@ -11,6 +11,7 @@ from statm_kernels.layers.linear import Linear
 from statm_kernels.layers.statm_fusion import plan_for
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory, memory_or_new
+from statm_kernels.runtime import paths
 from statm_kernels.runtime.checks import expect_choice, expect_positive, expect_shape
 from statm_kernels.runtime.unmodified import is_unmodified, only_hooks_differ
 
@@ -107,6 +108,7 @@ class STATM(nn.Module):
         """The predictions for a whole clip, [B, T, N, D]: the same as T steps from an empty memory."""
         expect_clip(clip, self.attention.dim)
         if only_hooks_differ(self, STATM) or not is_unmodified(self.attention, TimeSpaceAttention):
+            paths.note(self, "step by step", "the block or its attention is hooked or replaced")
             return self._step_by_step(clip, slot_mask)
         if plan := plan_for(self, clip, slot_mask):
             fused, weights = plan
@@ -122,7 +124,9 @@ class STATM(nn.Module):
         """The `steps` frames after `clip`, [B, steps, N, D], each prediction being fed back as the next frame."""
         expect_positive(steps=steps)
         expect_clip(clip, self.attention.dim)
-        if not only_hooks_differ(self, STATM):
+        if only_hooks_differ(self, STATM):
+            paths.note(self, "step by step", "the block is hooked")
+        else:
             if plan := plan_for(self, clip, slot_mask):
                 fused, weights = plan
                 result = fused.rollout(clip, steps, self.capacity, slot_mask, weights)

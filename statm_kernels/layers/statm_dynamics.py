@@ -15,6 +15,7 @@ from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.memory import RingMemory
 from statm_kernels.ops.dynamics_rollout.arguments import Ends, Inputs, Options, draw_seeds
 from statm_kernels.ops.dynamics_rollout.op import OP as ROLLOUT
+from statm_kernels.runtime import paths
 from statm_kernels.runtime.checks import expect_positive, expect_shape
 from statm_kernels.runtime.layout_cache import autocast_dtype
 from statm_kernels.runtime.unmodified import is_unmodified, only_hooks_differ
@@ -91,6 +92,7 @@ class STATMDynamics(nn.Module):
         expect_positive(steps=steps)
         expect_clip(clip, self.slot_dim)
         if only_hooks_differ(self, STATMDynamics) or not self._has_unmodified_layers():
+            paths.note(self, "step by step", "the model, a layer or its attention is hooked or replaced")
             return self._rollout_step_by_step(clip, steps)
         clip = clip[:, -self.capacity :]
         codes = self._codes(clip)
@@ -105,14 +107,20 @@ class STATMDynamics(nn.Module):
 
     def _fused_rollout(self, clip: Tensor, steps: int, codes: Tensor | None) -> Tensor | None:
         """`rollout` as one op, or None if a part is edited or the op has no kernels for this call."""
-        if not ROLLOUT.may_have_kernels(clip) or not self._has_fusable_parts():
+        if reason := ROLLOUT.no_kernels_reason(clip):
+            paths.note(self, "layer by layer", reason)
+            return None
+        if not self._has_fusable_parts():
+            paths.note(self, "layer by layer", "a linear layer or a norm is hooked or replaced")
             return None
         layer_options = tuple(layer.fused_options() for layer in self.layers)
         options = Options(steps, self.capacity, layer_options, autocast_dtype(clip.device.type))
         ends = Ends(clip, codes, None, self.embed.weight, self.embed.bias, self.out.weight, self.out.bias)
         weights = [weight for layer in self.layers for weight in layer.fused_weights()]
-        if not ROLLOUT.has_kernels(Inputs(*ends, *weights), options):
+        if reason := ROLLOUT.reference_reason(Inputs(*ends, *weights), options):
+            paths.note(self, "layer by layer", reason)
             return None
+        paths.note(self, "fused")
         ends = ends._replace(seeds=draw_seeds(options, clip.device))
         (predicted,) = ROLLOUT([*ends, *weights], options)
         return predicted

@@ -16,7 +16,8 @@ from statm_kernels.layers.linear import LINEAR_TYPES
 from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
 from statm_kernels.ops.time_space.op import MAX_HEAD_DIM, MAX_SLOTS
-from statm_kernels.runtime.backend import select_backend
+from statm_kernels.runtime import paths
+from statm_kernels.runtime.backend import PUBLIC_API_ONLY, REFERENCE_CHOSEN, TRACED, reference_reason, select_backend
 from statm_kernels.runtime.checks import expect_mask
 from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, may_have_hooks, own_parameters, submodules
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
@@ -37,7 +38,7 @@ _NORM_TYPES = (nn.LayerNorm,)
 _MAX_DIM = 1024
 # A CPU takes a large batch of clips in parts, since large buffers are paged in anew at every call.
 _CPU_ROWS_AT_ONCE = 8192
-_plans: LayoutCache[FusedBlock | None] = LayoutCache()
+_plans: LayoutCache[FusedBlock | str] = LayoutCache()
 
 
 def plan_for(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[FusedBlock, Tensors] | None:
@@ -47,38 +48,51 @@ def plan_for(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[F
         slots: a frame, [B, N, D], or a clip, [B, T, N, D].
         slot_mask: bool [B, N].
     """
-    if not PRIVATE_API or torch.compiler.is_compiling() or block.fusion != "t+s":
+    if torch.compiler.is_compiling():
         return None
+    plan = _plan_or_reason(block, slots, slot_mask)
+    if isinstance(plan, str):
+        paths.note(block, "composed", plan)
+        return None
+    return plan
+
+
+def _plan_or_reason(block: "STATM", slots: Tensor, slot_mask: Tensor | None) -> tuple[FusedBlock, Tensors] | str:
+    if not PRIVATE_API:
+        return PUBLIC_API_ONLY
+    if block.fusion != "t+s":
+        return 'only fusion="t+s" is fused'
     unmodified = unmodified_weights(block)
-    if unmodified is None:
-        return None
+    if isinstance(unmodified, str):
+        return unmodified
     weights, variant = unmodified
-    fused = _plans.get((slots, slot_mask, *weights), variant, _make_plan)
-    if fused is None:
-        return None
+    fused = _plans.get((slots, slot_mask, *weights), variant, _make_plan) or TRACED
+    if isinstance(fused, str):
+        return fused
     # The kernels launch on the current GPU. The op, which a composed block calls, can switch to another.
     if fused.gpu_index is not None and fused.gpu_index != current_cuda_device():
-        return None
+        return "the slots are not on the current GPU"
     return fused, weights
 
 
-def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | None:
-    """The block's weights in the order of `Weights`, and its variant.
-
-    None if a sublayer was replaced, wrapped or hooked, since the kernels would not run it.
-    """
+def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | str:
+    """The block's weights in the order of `Weights`, and its variant; or why the kernels cannot stand in for it."""
     # From the modules' dictionaries: attribute look-ups on modules would take longer than the step.
     parts: Mapping[str, Any] = submodules(block)
     attention = parts["attention"]
     mlp = parts["mlp"]
     if not (is_unmodified(attention, TimeSpaceAttention) and is_unmodified(mlp, nn.Sequential)):
-        return None
+        return "attention or mlp is hooked or replaced"
     mlp_parts: Mapping[str, Any] = submodules(mlp)
-    if attention.temporal != "cs" or attention.dropout or len(mlp_parts) != 3:
-        return None
+    if attention.temporal != "cs":
+        return 'only temporal="cs" is fused'
+    if attention.dropout:
+        return "the attention has dropout"
+    if len(mlp_parts) != 3:
+        return "the MLP has other layers than two linear ones and an activation"
     up, activation, down = mlp_parts.values()
     if not is_unmodified(activation, nn.ReLU):
-        return None
+        return "the MLP's activation is not a plain ReLU"
 
     projections: Mapping[str, Any] = submodules(attention)
     linears = (*map(projections.get, _PROJECTIONS), up, down)
@@ -92,32 +106,39 @@ def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | 
                 continue
             # This is `is_unmodified`, written out to save a call for each layer.
             if type(layer) not in types or "forward" in layer.__dict__ or may_have_hooks(layer):
-                return None
+                return f"{_name_in(block, layer)} is hooked or replaced"
             if types is _NORM_TYPES and layer.eps != eps:
-                return None
+                return "the norms differ in eps"
             parameters = own_parameters(layer)
             weights += (parameters.get("weight"), parameters.get("bias"))
     return weights, (attention.heads, block.norm == "pre", block.residual == "single", eps)
 
 
-def _make_plan(tensors: Tensors, variant: Variant) -> FusedBlock | None:
-    """`tensors` are the slots, the mask and the weights."""
+def _name_in(block: nn.Module, layer: nn.Module) -> str:
+    return next((name for name, part in block.named_modules() if part is layer), "a layer")
+
+
+def _make_plan(tensors: Tensors, variant: Variant) -> FusedBlock | str:
+    """The plan, or why there is none. `tensors` are the slots, the mask and the weights."""
     slots, slot_mask, *flat_weights = tensors
     assert slots is not None
     heads, pre_norm, single_residual, eps = variant
     weights = Weights._make(cast(list[Tensor], flat_weights))
     norm_count = _norm_count(pre_norm, single_residual)
     if not _are_regular(weights, norm_count, slots.device):
-        return None
+        return "a weight is missing, pruned or strided, or has an unusual shape, dtype or device"
     hidden, dim = weights.up_weight.shape
     head_dim = weights.space_weight.shape[1] // heads
     weight_dtype = weights.in_weight.dtype
     autocast = autocast_dtype(slots.device.type)
-    if not (_supports_dtypes(slots, weight_dtype, autocast, pre_norm) and _supports_shape(slots, dim, head_dim)):
-        return None
+    if not _supports_dtypes(slots, weight_dtype, autocast, pre_norm):
+        precision = f"{slots.dtype} slots and {weight_dtype} weights" + (" under autocast" if autocast else "")
+        return f"the fused block does not take {precision} on {slots.device.type}"
+    if not _supports_shape(slots, dim, head_dim):
+        return f"the fused block takes 1 to {MAX_SLOTS} dense slots, dim <= {_MAX_DIM} and head_dim <= {MAX_HEAD_DIM}"
     kernels = select_backend(slots.device)
     if kernels == "reference":
-        return None
+        return reference_reason(slots.device) or REFERENCE_CHOSEN
     if slot_mask is not None:
         expect_mask("slot_mask", slot_mask, "BN", slots if slots.ndim == 3 else slots[:, 0])
     problem = Problem(

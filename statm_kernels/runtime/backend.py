@@ -19,6 +19,10 @@ from statm_kernels.runtime import compat
 KERNEL_BACKENDS = ("triton", "cpp")
 BACKENDS = ("reference", *KERNEL_BACKENDS)
 _DEFAULT_BY_DEVICE = {"cpu": "cpp", "cuda": "triton"}
+# Reasons for a slower path that several layers give.
+PUBLIC_API_ONLY = f"only the public API of torch is in use: {compat.PUBLIC_API_REASON}"
+REFERENCE_CHOSEN = 'use_backend("reference") is in force'
+TRACED = "the call is on a tensor subclass, or under a tracer, a dispatch mode or a torch.func transform"
 
 # Process-wide, like torch's `sdpa_kernel`: a checkpoint is replayed on autograd's thread, and must choose alike.
 requested = "auto"
@@ -86,6 +90,14 @@ def fall_back(reason: str, request: str | None = None) -> None:
     if request in KERNEL_BACKENDS:
         raise NotImplementedError(f"the {request} backend cannot run this call: {reason}")
     announce_fallback(reason)
+
+
+def reference_reason(device: torch.device) -> str | None:
+    """Why every op runs its reference on `device`, if it does."""
+    if requested == "reference":
+        return REFERENCE_CHOSEN
+    name = _DEFAULT_BY_DEVICE.get(device.type) if requested == "auto" else requested
+    return f"there are no kernels for {device.type}" if name is None else _unavailable_reason(name, device)
 
 
 def shortcuts_allowed() -> bool:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from statm_kernels.runtime import compat, tuning, verdicts
+from statm_kernels.runtime import compat, paths, tuning, verdicts
 from statm_kernels.runtime.small_case import Results, SmallCase, disagreement, to_cpu
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Check:
             raise KernelRefusedError(
                 f"the kernels of {name} cannot be checked during a CUDA graph's capture; make the call once before it"
             )
-        with ThreadPoolExecutor(1, thread_name_prefix="statm-check") as thread:
+        with paths.unrecorded(), ThreadPoolExecutor(1, thread_name_prefix="statm-check") as thread:
             failure = thread.submit(self._judge, stand_in).result()
         if failure is None:
             return None

@@ -75,15 +75,19 @@ class FusedOp(Op[InputsT, OptionsT]):
     def select_backend(self, inputs: InputsT, options: OptionsT, request: str | None = None) -> str:
         self.check(inputs, options)
         self._check_devices_and_dtypes(inputs)
-        first = first_tensor(inputs)
-        reason: str | None
-        if first.dtype not in KERNEL_DTYPES:
-            reason = f"the kernels take float32, float16 and bfloat16, not {first.dtype}"
-        elif compat.is_transformed():
-            reason = "the kernels do not support torch.func transforms or forward-mode derivatives"
-        else:
-            reason = self.unsupported_reason(inputs, options)
-        return backend.select_backend(first.device, reason, kernels=self.kernels, request=request)
+        reason = self._beyond_kernels(inputs, options)
+        return backend.select_backend(first_tensor(inputs).device, reason, kernels=self.kernels, request=request)
+
+    def slow_reference_reason(self, inputs: InputsT, options: OptionsT) -> str | None:
+        return backend.reference_reason(first_tensor(inputs).device) or self._beyond_kernels(self.cast(inputs), options)
+
+    def _beyond_kernels(self, inputs: InputsT, options: OptionsT) -> str | None:
+        dtype = first_tensor(inputs).dtype
+        if dtype not in KERNEL_DTYPES:
+            return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+        if compat.is_transformed():
+            return "the kernels do not support torch.func transforms or forward-mode derivatives"
+        return self.unsupported_reason(inputs, options)
 
     def _check_devices_and_dtypes(self, inputs: InputsT) -> None:
         named = [(name, x) for name, x in zip(self._input_names, inputs, strict=True) if x is not None]
@@ -155,7 +159,7 @@ class FusedOp(Op[InputsT, OptionsT]):
         inputs = self.in_kernel_layout(self.cast(inputs))
         backend_name = self.select_backend(inputs, options, request)
         if backend_name == "reference":
-            return self.run_reference(inputs, options)
+            return self._run_without_kernels(options, inputs)
         outputs_and_saved = self._forward_op(*inputs, *options, backend_name, any_needs_grad(inputs))
         return outputs_and_saved[: len(self.outputs(inputs, options))]
 
@@ -166,7 +170,7 @@ class FusedOp(Op[InputsT, OptionsT]):
             outputs, saved = self.plan(inputs, options, backend_name, training).forward(inputs)
             return outputs + saved
         except KernelRefusedError as refusal:
-            backend.fall_back(str(refusal))
+            self.refused(refusal)
         # A graph that was traced before the check expects all the kernel's buffers.
         unused = self.saved(inputs, options, backend_name) if training else []
         if unused:
@@ -186,7 +190,7 @@ class FusedOp(Op[InputsT, OptionsT]):
                 grads = plan.backward(inputs, [x.contiguous() for x in saved], grad_outputs)
                 return [grad for grad in grads if grad is not None]
             except KernelRefusedError as refusal:
-                backend.fall_back(str(refusal))
+                self.refused(refusal)
         return self._backward_on_reference(inputs, options, grad_outputs)
 
     def _backward_on_reference(self, inputs: InputsT, options: OptionsT, grad_outputs: list[Tensor]) -> list[Tensor]:

@@ -117,6 +117,10 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         """`inputs` after autocast."""
         return inputs
 
+    def slow_reference_reason(self, inputs: InputsT, options: OptionsT) -> str | None:
+        """Why this call runs the reference, where that is slower than the op can be."""
+        return None
+
     # The mechanism
 
     def __init__(self) -> None:
@@ -133,7 +137,7 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         prepared = self.cast(inputs)
         backend_name = self.select_backend(prepared, options)
         if backend_name == "reference":
-            return lambda tensors: self.run_reference(tensors, options)
+            return partial(self._run_without_kernels, options)
         prepared = self.in_kernel_layout(prepared)
         if any(before is not after for before, after in zip(inputs, prepared, strict=True)):
             return lambda tensors: self(self.in_kernel_layout(self.cast(self.inputs_type(*tensors))), values)
@@ -144,12 +148,22 @@ class Op(ABC, Generic[InputsT, OptionsT]):
             return lambda tensors: self._apply(plan, *tensors)
         return plan.infer
 
+    def _run_without_kernels(self, options: OptionsT, tensors: Tensors) -> list[Tensor]:
+        if paths.is_recording() and (reason := self.slow_reference_reason(self.inputs_type(*tensors), options)):
+            paths.note(None, f"{self.name} on reference", reason)
+        return self.run_reference(tensors, options)
+
     def _run_unless_refused(self, plan: "Plan", tensors: Tensors) -> Sequence[Tensor]:
         try:
             return self._apply(plan, *tensors) if plan.training else plan.forward(tensors)[0]
         except KernelRefusedError as refusal:
-            backend.fall_back(str(refusal))
+            self.refused(refusal)
         return self.run_reference(tensors, plan.options)
+
+    def refused(self, refusal: KernelRefusedError) -> None:
+        """Say that the reference stands in for kernels that have failed their check."""
+        backend.fall_back(str(refusal))
+        paths.note(None, f"{self.name} on reference", str(refusal))
 
     def plan(self, inputs: InputsT, options: OptionsT, backend_name: str, training: bool) -> "Plan":
         """The plan for a call whose backend is already chosen, and whose inputs are in the kernels' layout."""
@@ -292,7 +306,7 @@ class _KernelFunction(torch.autograd.Function):
         try:
             return None, *plan.backward(inputs, saved, grad_outputs)
         except KernelRefusedError as refusal:
-            backend.fall_back(str(refusal))
+            op.refused(refusal)
         return None, *op.reference_grads(inputs, plan.options, grad_outputs)
 
 

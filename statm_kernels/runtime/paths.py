@@ -6,7 +6,7 @@ torch.compile traces, so that explaining a compiled model does not compile it ag
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -29,22 +29,20 @@ notes: list[Note] | None = None
 
 
 @contextmanager
-def recording() -> Iterator[list[Note]]:
-    """A context that collects the notes."""
+def recording(into: list[Note] | None) -> Iterator[None]:
+    """A context that appends the notes to a list."""
     global notes
     outer = notes
-    notes = []
+    notes = into
     try:
-        yield notes
+        yield
     finally:
         notes = outer
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
+def unrecorded() -> AbstractContextManager[None]:
     """A context for calls that the user did not make, such as a kernel's check."""
-    with recording():
-        yield
+    return recording(into=None)
 
 
 def is_recording() -> bool:
@@ -59,6 +57,12 @@ def note(layer: nn.Module | None, path: str, reason: str | None = None) -> None:
         notes.append(Note(layer, path, reason, _running_modules()))
 
 
+def note_for_caller(path: str, reason: str | None = None) -> None:
+    """`note`, for the layer whose method is running."""
+    if is_recording():
+        note(_running_modules()[0], path, reason)
+
+
 def is_watched() -> bool:
     """Whether kernels have to run within `running`, which takes longer than a small one. For eager calls only."""
     return notes is not None or compat.is_profiling()
@@ -70,6 +74,11 @@ def running(op_name: str, backend_name: str) -> Iterator[None]:
     note(None, f"{op_name} on {backend_name}")
     with torch.profiler.record_function(f"statm::{op_name}[{backend_name}]"):
         yield
+
+
+def if_watched(op_name: str, backend_name: str) -> AbstractContextManager[None]:
+    """`running`, for kernels that take long enough to afford an idle context."""
+    return running(op_name, backend_name) if is_watched() else nullcontext()
 
 
 def _running_modules() -> tuple[nn.Module, ...]:

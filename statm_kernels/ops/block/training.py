@@ -30,7 +30,7 @@ from statm_kernels.ops.block.interface import Attended, Ring, RingGrads, load_ba
 from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
 from statm_kernels.ops.block.residual_norm import NormBranch, ResidualNorm
 from statm_kernels.ops.block.tape import DeferredByPass, DeferredWeightGrads, Tape, WeightGradOperands, cast_all
-from statm_kernels.runtime import compat
+from statm_kernels.runtime import compat, paths
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.op import beyond_kernels
@@ -68,6 +68,7 @@ class Training:
 
     def __init__(self, problem: Problem, backend_name: str, frames: int = 1) -> None:
         self.problem = problem
+        self.backend_name = backend_name
         self.backend = load_backend(backend_name)
         rows = frames * problem.batch * problem.slots
         self._attention_norm = ResidualNorm(self.backend, problem, rows, branches=2)
@@ -300,7 +301,7 @@ class _Block(torch.autograd.Function):
         tensors = ctx.saved_tensors
         weights = Weights._make(tensors[: len(Weights._fields)])
         saved = Saved._make(tensors[len(Weights._fields) :])
-        with compat.autocast_disabled():
+        with compat.autocast_disabled(), paths.if_watched("block_backward", ctx.training.backend_name):
             grad_slots, grad_old_ring, operands = ctx.training.backward(
                 ctx.attention, weights, saved, grad_output, RingGrads(grad_keys, grad_values)
             )

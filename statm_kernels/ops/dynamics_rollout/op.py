@@ -40,24 +40,29 @@ class RolloutOp(Shortcut[Inputs, Options]):
     kernels = backend.KERNEL_BACKENDS
     reference = staticmethod(rollout_reference)
 
-    def may_have_kernels(self, clip: Tensor) -> bool:
-        """What the clip alone says of `has_kernels`, which spares a caller gathering the weights."""
+    def no_kernels_reason(self, clip: Tensor) -> str | None:
+        """What the clip alone says of `reference_reason`, which spares a caller gathering the weights."""
         if torch.compiler.is_compiling() or not compat.may_skip_dispatcher():
-            return False
-        return backend.select_backend(clip.device) != "reference"
+            return backend.TRACED if compat.PRIVATE_API else backend.PUBLIC_API_ONLY
+        return backend.reference_reason(clip.device) if backend.select_backend(clip.device) == "reference" else None
 
-    def has_kernels(self, inputs: Inputs, options: Options) -> bool:
-        """Whether this call would run kernels. If not, calling the layers is faster than the reference."""
-        return self.select_backend(inputs, options) != "reference"
+    def reference_reason(self, inputs: Inputs, options: Options) -> str | None:
+        """Why this call would run no kernels, if so. Calling the layers is then faster than the reference."""
+        clip = inputs.ends.clip
+        if reason := self.no_kernels_reason(clip) or self.unsupported_reason(inputs, options):
+            return reason
+        floats = [x for x in inputs if x is not None and x.is_floating_point()]
+        if backend.select_backend(clip.device) == "triton":
+            suits = _suits_triton(floats, inputs, options)
+            return None if suits else "the layers differ, are too wide, or are not plain tensors of one dtype"
+        if any_needs_grad(floats) or options.drops:
+            return "a CPU fuses only rollouts without gradients and dropout"
+        return None if backend.runs_cpu_kernels(*floats) else "a CPU fuses only float32, without autocast"
 
     def select_backend(self, inputs: Inputs, options: Options, request: str | None = None) -> str:
-        if not self.may_have_kernels(inputs.ends.clip) or self.unsupported_reason(inputs, options) is not None:
+        if self.reference_reason(inputs, options) is not None:
             return "reference"
-        floats = [x for x in inputs if x is not None and x.is_floating_point()]
-        if backend.select_backend(inputs.ends.clip.device) == "triton":
-            return "triton" if _suits_triton(floats, inputs, options) else "reference"
-        is_inference = not any_needs_grad(floats) and not options.drops
-        return "cpp" if is_inference and backend.runs_cpu_kernels(*floats) else "reference"
+        return backend.select_backend(inputs.ends.clip.device)
 
     def unsupported_reason(self, inputs: Inputs, options: Options) -> str | None:
         _, frames, slots, _ = inputs.ends.clip.shape
