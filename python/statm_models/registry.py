@@ -7,12 +7,21 @@ from statm_models.families.dynamics.family import DYNAMICS_FAMILY
 from statm_models.families.extractor.family import EXTRACTOR_FAMILY
 from statm_models.families.record import Family, Preset, PublishedWeights
 from statm_models.families.savi.family import SAVI_FAMILY
+from statm_models.families.slotcontrast.family import SLOTCONTRAST_FAMILY
 from statm_models.families.steve.family import STEVE_FAMILY
 from statm_models.families.stket.family import STKET_FAMILY
 
 FAMILIES = {
     family.name: family
-    for family in (SAVI_FAMILY, STEVE_FAMILY, EXTRACTOR_FAMILY, DYNAMICS_FAMILY, ALOE_FAMILY, STKET_FAMILY)
+    for family in (
+        SAVI_FAMILY,
+        STEVE_FAMILY,
+        SLOTCONTRAST_FAMILY,
+        EXTRACTOR_FAMILY,
+        DYNAMICS_FAMILY,
+        ALOE_FAMILY,
+        STKET_FAMILY,
+    )
 }
 PRESETS = {name: preset for family in FAMILIES.values() for name, preset in family.presets.items()}
 

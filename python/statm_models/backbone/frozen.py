@@ -117,7 +117,7 @@ def _replace_fingerprint_by_weights(backbone: Backbone, state: dict[str, Tensor]
     stored = state.pop(f"{prefix}fingerprint", None)
     if stored is not None and stored.tolist() != list(bytes.fromhex(backbone.fingerprint)):
         raise ValueError(
-            f"it was made with another backbone than {backbone.name} is now: their weights differ. "
+            f"the checkpoint was made with another backbone than {backbone.name} is now: their weights differ. "
             "Set backbone to the name or folder of the one that it was made with"
         )
     state.update({f"{prefix}vit.{key}": weight for key, weight in backbone._pretrained.items()})  # noqa: SLF001

@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str], **overrides: object) -> Any:
 
 def load_model(path: str | os.PathLike[str], overrides: Overrides | None = None) -> nn.Module:
     """As `load`, with the overrides as the commands take them."""
-    overrides = overrides or {}
+    overrides = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in (overrides or {}).items()}
     file = checkpoint_in(Path(path))
     with file.open("rb") as opened:
         start = opened.read(40)
@@ -82,7 +82,7 @@ def _from_checkpoint(file: Path, overrides: Overrides) -> nn.Module:
         expect_config_effective(config, trained, overrides)
         if hasattr(config, "expect_weights_fit"):
             config.expect_weights_fit(trained)
-    model.load_state_dict(checkpoint.weights)
+        model.load_state_dict(checkpoint.weights)
     return model.eval()
 
 

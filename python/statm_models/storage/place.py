@@ -15,6 +15,7 @@ class Place:
         fixed: whether the model computes the tensor itself. The array may then be left out, and is only compared.
         convert: for an order that no view can give, from the published array to the view's order.
         tolerance: how far a fixed array may differ, beyond the rounding of its dtype.
+        mismatch: what the error says after the name of a fixed array that differs.
     """
 
     tensor: Tensor
@@ -22,6 +23,7 @@ class Place:
     fixed: bool = False
     convert: Callable[[Tensor], Tensor] = lambda tensor: tensor
     tolerance: float = 0.0
+    mismatch: str = "is not the fixed grid, code or mask that this model computes"
 
 
 # Each published name with its place.

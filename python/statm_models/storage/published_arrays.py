@@ -23,7 +23,7 @@ def copy_arrays(module: nn.Module, layout: Mapping[str, Place], arrays: Mapping[
         place = layout[name]
         target = place.view(place.tensor)
         if place.fixed:
-            _expect_constant(name, array, target, place.tolerance)
+            _expect_constant(name, array, target, place)
         else:
             copies.append((target, place.convert(_converted(name, array, target))))
     for target, source in copies:
@@ -41,15 +41,15 @@ def _expect_writable(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         raise ValueError("the model is on the meta device; call to_empty before loading its weights")
 
 
-def _expect_constant(name: str, array: Array, ours: Tensor, extra_tolerance: float) -> None:
+def _expect_constant(name: str, array: Array, ours: Tensor, place: Place) -> None:
     """To within the rounding of the coarser of the two, or of float32."""
     theirs = array if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
     if theirs.dtype == torch.bool:
         theirs = theirs.float()
     source = _converted(name, theirs, ours)
     rounding = 8 * max(torch.finfo(dtype).eps for dtype in (theirs.dtype, ours.dtype, torch.float32))
-    if not torch.allclose(source, ours, rtol=0, atol=rounding + extra_tolerance):
-        raise ValueError(f"{name} is not the fixed grid, code or mask that this model computes")
+    if not torch.allclose(source, ours, rtol=0, atol=rounding + place.tolerance):
+        raise ValueError(f"{name} {place.mismatch}")
 
 
 def _converted(name: str, array: Array, target: Tensor) -> Tensor:

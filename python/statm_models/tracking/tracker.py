@@ -1,6 +1,6 @@
 """The loop over frames: slot attention corrects the slots, and a predictor carries them to the next frame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import Field, replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -165,6 +165,10 @@ class Tracker(nn.Module, Generic[ConfigT]):
         """The slots [B, N, D] that slot attention starts from. A subclass may perturb the prediction here."""
         return predicted
 
+    def _corrector_options(self, first_frame: bool) -> dict[str, int]:
+        """More keywords for slot attention, such as the `iterations` of a clip's first frame."""
+        return {}
+
     def forward(
         self, video: Tensor, boxes: Tensor | None = None, *, masks: Tensor | None = None, state: State | None = None
     ) -> Output:
@@ -199,14 +203,24 @@ class Tracker(nn.Module, Generic[ConfigT]):
             check_range: False spares a GPU the sync that checks the pixels, for a video that was checked on the host.
         """
         self._check_video(video, check_range)
-        prediction, memory, absent = self._initial_state(video, boxes, masks, state)
+        start = self._initial_state(video, boxes, masks, state)
+        return self._follow(self._features(video), start, state is None, return_attention, noise)
+
+    def _follow(
+        self, frames: Iterable[Tensor], start: State, starts_clip: bool, return_attention: bool, noise: Tensor | None
+    ) -> Tracks:
+        """The loop of `track`, over each frame's features, [B, side * side, C]."""
+        prediction, memory, absent = start
         return_attention = return_attention or self.masks_are_attention
         corrected = []
         predicted = []
         attention = []
-        for frame, features in enumerate(self._features(video)):
+        for frame, features in enumerate(frames):
             frame_noise = None if noise is None else noise[:, frame]
-            slots = self.corrector(self._corrector_input(prediction, frame_noise), features, return_attention)
+            options = self._corrector_options(first_frame=starts_clip and frame == 0)
+            slots = self.corrector(
+                self._corrector_input(prediction, frame_noise), features, return_attention, **options
+            )
             if return_attention:
                 slots, weights = slots
                 attention.append(_copy_background(weights, absent).unflatten(2, (self.encoder.side, -1)))
