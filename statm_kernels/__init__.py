@@ -3,8 +3,10 @@
 Shapes: B batch, T frames, L memory entries, N slots, D slot size, H heads, E head_dim.
 """
 
+from statm_kernels.adapt.add_memory import add_memory
 from statm_kernels.adapt.explain import explain
 from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
+from statm_kernels.layers.clip_state import stream
 from statm_kernels.layers.mlp_decoder import MLPDecoder
 from statm_kernels.layers.slot_attention import SlotAttention
 from statm_kernels.layers.stateful_predictor import StatefulPredictor
@@ -27,9 +29,11 @@ __all__ = [
     "SlotAttention",
     "StatefulPredictor",
     "TimeSpaceAttention",
+    "add_memory",
     "explain",
     "ragged_attention",
     "slot_attention",
+    "stream",
     "time_space_attention",
     "use_backend",
 ]

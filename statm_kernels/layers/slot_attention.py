@@ -49,10 +49,6 @@ class SlotAttention(nn.Module):
             result is the same, and the initial slots get no gradient.
     """
 
-    # For layers that were pickled without these attributes.
-    gru_state = "raw"
-    implicit = False
-
     def __init__(
         self,
         dim: int,

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from statm_kernels.layers.clips import expect_clip, over_clip
 from statm_kernels.layers.initializers import layer_norm
@@ -16,6 +17,7 @@ from statm_kernels.runtime.checks import expect_choice, expect_positive, expect_
 from statm_kernels.runtime.unmodified import is_unmodified, only_hooks_differ
 
 _PAPER_QKV_DIM = 128
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
 
 class STATM(nn.Module):
@@ -36,6 +38,8 @@ class STATM(nn.Module):
         temporal: "cs" (a slot sees its own past) or "as" (the past of all slots).
         norm: "post" (a layer norm after each residual sum) or "pre" (before each branch).
         residual: for "t+s", "per_branch" gives each attention its own residual, and "single" one to their sum.
+        dropout: in training, on the attention weights and on each branch before its residual sum.
+        activation: the MLP's, "relu" or "gelu".
     """
 
     def __init__(
@@ -49,6 +53,9 @@ class STATM(nn.Module):
         temporal: str | None = "cs",
         norm: str = "post",
         residual: str = "per_branch",
+        *,
+        dropout: float = 0.0,
+        activation: str = "relu",
     ) -> None:
         super().__init__()
         expect_positive(heads=heads, mlp_dim=mlp_dim)
@@ -58,17 +65,25 @@ class STATM(nn.Module):
         expect_choice("temporal", temporal, ("cs", "as", None) if fusion == "none" else ("cs", "as"))
         expect_choice("norm", norm, ("post", "pre"))
         expect_choice("residual", residual, ("per_branch", "single") if fusion in ("t+s", "none") else ("per_branch",))
+        expect_choice("activation", activation, tuple(_ACTIVATIONS))
         self.fusion = fusion
         self.norm = norm
         self.residual = residual
+        self.dropout = dropout
         has_time_norm = fusion != "none" and (norm == "pre" or residual == "per_branch")
         has_memory_norm = norm == "pre" and fusion in ("t+s", "ts")
-        self.attention = TimeSpaceAttention(dim, heads, qkv_dim, capacity, None if fusion == "none" else temporal)
+        self.attention = TimeSpaceAttention(
+            dim, heads, qkv_dim, capacity, None if fusion == "none" else temporal, dropout=dropout
+        )
         self.space_norm = layer_norm(dim)
         self.time_norm = layer_norm(dim) if has_time_norm else None
         self.memory_norm = layer_norm(dim) if has_memory_norm else None
         self.mlp_norm = layer_norm(dim)
-        self.mlp = nn.Sequential(Linear(dim, mlp_dim, init="lecun"), nn.ReLU(), Linear(mlp_dim, dim, init="lecun"))
+        self.mlp = nn.Sequential(
+            Linear(dim, mlp_dim, init="lecun"),
+            _ACTIVATIONS[activation](),
+            Linear(mlp_dim, dim, init="lecun"),
+        )
 
     @property
     def heads(self) -> int:
@@ -141,7 +156,7 @@ class STATM(nn.Module):
         return self.attention.empty_memory(slots)
 
     def extra_repr(self) -> str:
-        return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}"
+        return f"fusion={self.fusion!r}, norm={self.norm!r}, residual={self.residual!r}, dropout={self.dropout}"
 
     def _sequence_in_parts(self, clip: Tensor, slot_mask: Tensor | None, parts: int) -> Tensor:
         clips = clip.chunk(parts)
@@ -176,8 +191,11 @@ class STATM(nn.Module):
         else:
             x = self._space(slots, slot_mask)
             memory = None
-        x = x + self.mlp(self._pre_norm(self.mlp_norm, x))
+        x = x + self._drop(self.mlp(self._pre_norm(self.mlp_norm, x)))
         return self._post_norm(self.mlp_norm, x), memory
+
+    def _drop(self, branch: Tensor) -> Tensor:
+        return functional.dropout(branch, self.dropout) if self.dropout and self.training else branch
 
     def _pre_norm(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         """`norm(x)` in a pre-norm block, and `x` otherwise."""
@@ -189,14 +207,14 @@ class STATM(nn.Module):
 
     def _space(self, x: Tensor, slot_mask: Tensor | None) -> Tensor:
         space, _ = self.attention(self._pre_norm(self.space_norm, x), slot_mask=slot_mask, branch="space")
-        return self._post_norm(self.space_norm, x + space)
+        return self._post_norm(self.space_norm, x + self._drop(space))
 
     def _time(
         self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
     ) -> tuple[Tensor, RingMemory | None]:
         query = self._pre_norm(self.time_norm, x)
         time, memory = self.attention(query, memory, entry=entry, slot_mask=slot_mask, branch="time")
-        return self._post_norm(self.time_norm, x + time), memory
+        return self._post_norm(self.time_norm, x + self._drop(time)), memory
 
     def _time_and_space(
         self, x: Tensor, entry: Tensor, memory: RingMemory | None, slot_mask: Tensor | None
@@ -205,6 +223,8 @@ class STATM(nn.Module):
         sources = {"time_query": self._pre_norm(self.time_norm, x), "entry": entry} if self.norm == "pre" else {}
         for_space = self._pre_norm(self.space_norm, x)
         (time, space), memory = self.attention(for_space, memory, slot_mask=slot_mask, separate=True, **sources)
+        time = self._drop(time)
+        space = self._drop(space)
         if self.residual == "single":
             return self._post_norm(self.space_norm, x + space + time), memory
         return self._post_norm(self.space_norm, x + space) + self._post_norm(self.time_norm, x + time), memory

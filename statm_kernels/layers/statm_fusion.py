@@ -17,7 +17,15 @@ from statm_kernels.layers.time_space_attention import TimeSpaceAttention
 from statm_kernels.ops.block.problem import PROJECTIONS, Problem, Weights
 from statm_kernels.ops.time_space.op import MAX_HEAD_DIM, MAX_SLOTS
 from statm_kernels.runtime import paths
-from statm_kernels.runtime.backend import PUBLIC_API_ONLY, REFERENCE_CHOSEN, TRACED, reference_reason, select_backend
+from statm_kernels.runtime.backend import (
+    PUBLIC_API_ONLY,
+    REFERENCE_CHOSEN,
+    TRACED,
+    reference_reason,
+    select_backend,
+    shortcuts_allowed,
+    warn_once,
+)
 from statm_kernels.runtime.checks import expect_mask
 from statm_kernels.runtime.compat import PRIVATE_API, current_cuda_device, may_have_hooks, own_parameters, submodules
 from statm_kernels.runtime.fused_op import KERNEL_DTYPES
@@ -86,11 +94,13 @@ def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | 
     mlp_parts: Mapping[str, Any] = submodules(mlp)
     if attention.temporal != "cs":
         return 'only temporal="cs" is fused'
-    if attention.dropout:
-        return "the attention has dropout"
+    if (attention.dropout and attention.training) or (block.dropout and block.training):
+        return _announced("the fused block has no dropout, which is on in training mode")
     if len(mlp_parts) != 3:
         return "the MLP has other layers than two linear ones and an activation"
     up, activation, down = mlp_parts.values()
+    if type(activation) is nn.GELU:
+        return _announced("the fused block has no GELU")
     if not is_unmodified(activation, nn.ReLU):
         return "the MLP's activation is not a plain ReLU"
 
@@ -112,6 +122,13 @@ def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | 
             parameters = own_parameters(layer)
             weights += (parameters.get("weight"), parameters.get("bias"))
     return weights, (attention.heads, block.norm == "pre", block.residual == "single", eps)
+
+
+def _announced(reason: str) -> str:
+    """For a constructor's setting that leaves the fused block: say so once, as the user may not expect it."""
+    if shortcuts_allowed():
+        warn_once(f"STATM runs its layers one by one, which is slower: {reason}")
+    return reason
 
 
 def _name_in(block: nn.Module, layer: nn.Module) -> str:

@@ -30,7 +30,7 @@ _announced: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """An op ran on the plain PyTorch reference, which is slower, where a fused kernel was expected."""
+    """An op or a layer ran in a slower form, such as the plain PyTorch reference, where a fused kernel was expected."""
 
 
 @contextmanager
@@ -148,9 +148,14 @@ def _is_plain_float32(x: Tensor) -> bool:
 
 def announce_fallback(reason: str) -> None:
     """Give a `FallbackWarning`, once for each `reason`."""
-    if reason not in _announced:
-        _announced.add(reason)
-        warnings.warn(f"statm_kernels is using its slower PyTorch reference: {reason}", FallbackWarning, stacklevel=2)
+    warn_once(f"statm_kernels is using its slower PyTorch reference: {reason}")
+
+
+def warn_once(message: str) -> None:
+    """Give a `FallbackWarning`, unless it has been given before."""
+    if message not in _announced:
+        _announced.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
 @functools.cache

@@ -570,7 +570,7 @@ def test_an_exported_model_gives_the_eager_result_on_new_input(subject, grad_ena
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_stateful_predictor_refuses_export(strict):
-    with pytest.raises(RuntimeError, match="would forget every frame; export its block"):
+    with pytest.raises(RuntimeError, match="would forget every frame between calls"):
         torch.export.export(fresh("stateful predictor"), (CLIP[:, 0],), strict=strict)
 
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import StatefulPredictor
+from statm_kernels import STATM, StatefulPredictor, stream
 from tests.support.blocks import run_steps, small_block
 from tests.support.compare import assert_agree, gradients
+from tests.support.memory_hosts import Host
 
 
 @pytest.fixture
@@ -96,3 +97,30 @@ def test_a_checkpoint_around_a_whole_clip_works(predictor):
 def test_data_parallel_is_refused(predictor):
     with pytest.raises(RuntimeError, match="DataParallel"):
         predictor._replicate_for_data_parallel()(torch.randn(2, 3, 16))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_once_attached_each_call_of_the_model_is_a_clip(grad):
+    model, video = Host(StatefulPredictor(STATM(8, 2, 8, 8, 3))), torch.randn(2, 4, 3, 8)
+    expected = model(video)
+    assert model.predictor.attach(model) is model.predictor
+    with torch.set_grad_enabled(grad):
+        for call in (model, model.training_step, copy.deepcopy(model), model):
+            torch.testing.assert_close(call(video), expected)
+        model.predictor.reset()  # a loop that still has this line works
+        torch.testing.assert_close(model(video), expected)
+        with pytest.raises(RuntimeError, match="outside the model's forward"):
+            model.encode(video)
+    assert model.predictor.memory is None
+
+
+def test_a_stream_spans_the_calls_of_an_attached_predictor(predictor):
+    clip = torch.randn(2, 4, 3, 16)
+    model = torch.nn.Sequential(predictor)
+    predictor.attach(model)
+    for _ in range(2):
+        with torch.no_grad(), stream(model):
+            torch.testing.assert_close(feed(model, clip), predictor.block.sequence(clip))
+            assert predictor.memory.is_stream
+    with pytest.raises(ValueError, match="keeps no memory"):
+        stream(predictor.block).__enter__()
