@@ -135,7 +135,7 @@ class RingMemory:
         compiling = torch.compiler.is_compiling()
         memory = self.with_room(k.shape, k.dtype, k.device, compact and not compiling)
         keys, values, counts = memory.stored()
-        where = (torch.arange(len(counts), device=counts.device), counts % keys.shape[1])
+        where = (torch.arange(counts.shape[0], device=counts.device), counts % keys.shape[1])
         k = k.to(keys.dtype)
         v = v.to(keys.dtype)
         # Under vmap, a batched frame cannot be written into a plain ring.

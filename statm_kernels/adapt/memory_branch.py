@@ -38,7 +38,9 @@ def initial_weights(dim: int, like: Tensor) -> dict[str, Tensor]:
 class MemoryBranch:
     """The branch's settings, and the code that runs around the predictor's methods. Arguments are `add_memory`'s."""
 
-    def __init__(self, predictor: nn.Module, dim: int, heads: int, capacity: int | None, output: int | str | None):
+    def __init__(
+        self, predictor: nn.Module, dim: int, heads: int, capacity: int | None, output: int | str | None
+    ) -> None:
         self.predictor = predictor
         self.dim = dim
         self.heads = heads

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
+from statm_kernels.runtime import compat
 from statm_kernels.runtime.unmodified import is_unmodified
 
 
@@ -30,6 +31,8 @@ class GRUWeights(NamedTuple):
 
 def merging_is_cheaper(rows: int, first: Tensor, second: Tensor) -> bool:
     """Whether `x @ (second @ first).T` takes less arithmetic than `x @ first.T @ second.T`, for `rows` rows of x."""
+    if compat.is_exporting():  # a choice by the batch size would tie the program to a range of sizes
+        return False
     middle, inputs = first.shape
     merged = (rows + middle) * inputs * len(second)
     one_by_one = rows * (first.numel() + second.numel())

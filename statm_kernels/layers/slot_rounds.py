@@ -1,9 +1,8 @@
-"""Slot attention's rounds, run on layers that belong to someone else: a `SlotAttention`, or a user's own module.
+"""The rounds of `SlotAttention`, in three forms: as published, with the projections folded, and as one op.
 
-Shapes: B batch, N slots, D slot size, P positions, C feature size, E size of the queries, H heads.
+Shapes: B batch, N slots, D slot size, P positions, C feature size.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -14,7 +13,6 @@ from torch.nn import functional
 from statm_kernels.layers.folded_projections import FoldedProjections, fold_projections
 from statm_kernels.layers.gru import GRUWeights, gru_step, merging_is_cheaper, read_gru
 from statm_kernels.layers.linear import is_unmodified_linear
-from statm_kernels.ops.linear.op import linear
 from statm_kernels.ops.slot.op import MAX_WIDTH, slot_attention
 from statm_kernels.ops.slot_round.arguments import Inputs as RoundInputs
 from statm_kernels.ops.slot_round.arguments import Options as RoundOptions
@@ -38,29 +36,27 @@ class SlotParts(NamedTuple):
     query: nn.Linear
     key: nn.Linear
     value: nn.Linear
-    gru: nn.Module | None  # called with (updates, state), a row for each slot; with None, the two are added
-    mlp: Callable[[Tensor], Tensor] | None = None  # with its norm; its result is added to the slots
-    output: nn.Linear | None = None  # between attention and the GRU, to mix the heads
+    gru: nn.Module
+    mlp: nn.Module | None  # with its norm; its result is added to the slots
 
 
 class SlotSettings(NamedTuple):
-    """What the layers do not show. All but `heads` are described in `SlotAttention`."""
+    """What the layers do not show. `SlotAttention` describes them."""
 
     iterations: int
     scale: float
     epsilon: float
     epsilon_on: str
-    gru_state: str = "raw"
-    mlp_on_last: bool = True
-    implicit: bool = False
-    heads: int = 1  # each has its own softmax over slots
+    gru_state: str
+    mlp_on_last: bool
+    implicit: bool
 
 
 class SlotUpdate(NamedTuple):
     """The result of a round."""
 
     slots: Tensor  # [B, N, D]
-    masks: Tensor | None = None  # the softmax over slots, before epsilon: [B, N, P], or [B, H, N, P] with heads
+    masks: Tensor | None = None  # the softmax over slots, before epsilon: [B, N, P]
 
 
 class _Round(Protocol):
@@ -105,7 +101,7 @@ def _choose_round(
     features: Tensor,
     slot_mask: Tensor | None,
 ) -> _Round:
-    reason = why_not_folded(parts, settings, slots, features)
+    reason = _why_not_folded(parts, settings, slots, features)
     if reason is not None:
         paths.note(owner, "keys and values", reason)
         return _plain_round(parts, settings, features, slot_mask)
@@ -116,20 +112,18 @@ def _choose_round(
         if gru is not None and _fits_fused_round(parts):
             paths.note(owner, "fused round")
             return _fused_round(parts, settings, folded, gru, features, slot_mask)
-        reason = "the fused round needs an unmodified GRU and slot norm, straight after attention"
+        reason = "the fused round needs an unmodified GRU and slot norm, and keys as wide as the values"
     paths.note(owner, "folded", reason)
     return _folded_round(parts, settings, folded, gru, features, slot_mask)
 
 
-def why_not_folded(parts: SlotParts, settings: SlotSettings, slots: Tensor, features: Tensor) -> str | None:
+def _why_not_folded(parts: SlotParts, settings: SlotSettings, slots: Tensor, features: Tensor) -> str | None:
     """Why keys and values have to be formed for every position, or None if they don't."""
     for name, layer in (("query", parts.query), ("key", parts.key), ("value", parts.value)):
         if not is_unmodified_linear(layer):
             return f"its {name} projection is hooked, adapted or no nn.Linear"
     if not is_unmodified(parts.feature_norm, nn.LayerNorm) or len(parts.feature_norm.normalized_shape) != 1:
         return "its feature norm is hooked or no nn.LayerNorm over the last axis"
-    if settings.heads > 1:
-        return "each of several heads would read all the features"
     feature_dim = features.shape[-1]
     if feature_dim > MAX_WIDTH:
         return f"its features are wider than {MAX_WIDTH}"
@@ -147,29 +141,22 @@ def _fits_fused_round(parts: SlotParts) -> bool:
         is_unmodified_with_bias(parts.slot_norm, nn.LayerNorm)
         and len(parts.slot_norm.normalized_shape) == 1
         and parts.key.out_features == parts.value.out_features
-        and parts.output is None
     )
 
 
 def _plain_round(parts: SlotParts, settings: SlotSettings, features: Tensor, slot_mask: Tensor | None) -> _Round:
-    """The round as it is published, with keys and values. Heads go into the batch axis."""
-    heads = settings.heads
+    """The round as it is published, which calls every layer."""
     features = parts.feature_norm(features)
-    keys = _split_heads(_project(parts.key, features), heads)
-    values = _split_heads(_project(parts.value, features), heads)
-    if slot_mask is not None and heads > 1:
-        slot_mask = slot_mask.repeat_interleave(heads, 0)
+    keys = parts.key(features)
+    values = parts.value(features)
     attend = _attention(settings, slot_mask)
     gru = read_gru(parts.gru)
 
     def run(slots: Tensor, return_masks: bool) -> SlotUpdate:
         normed = parts.slot_norm(slots)
-        queries = _split_heads(_project(parts.query, normed), heads)
+        queries = parts.query(normed)
         attended = attend(queries, keys, values, return_masks=return_masks)
         updates, masks = attended if return_masks else (attended, None)
-        if heads > 1:
-            updates = updates.unflatten(0, (-1, heads)).transpose(1, 2).flatten(2)
-            masks = None if masks is None else masks.unflatten(0, (-1, heads))
         state = normed if settings.gru_state == "normed" else slots
         return SlotUpdate(_update_state(parts, gru, state, updates), masks)
 
@@ -201,7 +188,7 @@ def _folded_round(
         if query.bias is None and merging_is_cheaper(batch * slot_count, query.weight, folded.key.t()):
             queries = normed @ (query.weight.t() @ folded.key)
         else:
-            queries = _project(query, normed) @ folded.key
+            queries = query(normed) @ folded.key
         attended = attend(queries, features, return_masks=return_masks)
         means, masks = attended if return_masks else (attended, None)
         state = normed if settings.gru_state == "normed" else slots
@@ -268,22 +255,8 @@ def _update_state(
     parts: SlotParts, gru: GRUWeights | None, state: Tensor, updates: Tensor, value_weight: Tensor | None = None
 ) -> Tensor:
     """The new slots. `value_weight` is passed if `updates` are means of features, and have yet to be projected."""
-    if gru is not None and parts.output is None:
+    if gru is not None:
         return gru_step(gru, updates.flatten(0, 1), state.flatten(0, 1), value_weight).view(state.shape)
     if value_weight is not None:
         updates = functional.linear(updates, value_weight)
-    if parts.output is not None:
-        updates = _project(parts.output, updates)
-    if parts.gru is None:
-        return state + updates
     return parts.gru(updates.flatten(0, 1), state.flatten(0, 1)).view(state.shape)
-
-
-def _project(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, on our matmul if it is a plain linear layer."""
-    return linear(x, layer.weight, layer.bias) if is_unmodified_linear(layer) else layer(x)
-
-
-def _split_heads(x: Tensor, heads: int) -> Tensor:
-    """From [B, L, E] to [B * H, L, E / H]."""
-    return x if heads == 1 else x.unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,11 @@ class WrappedMethod:
     def __signature__(self) -> inspect.Signature:
         """torch.export names its inputs by it."""
         return inspect.signature(self._method())
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export quotes its place in messages."""
+        return WrappedMethod.__call__.__code__
 
     def _method(self) -> Callable[..., Any]:
         if self.inner is not None:

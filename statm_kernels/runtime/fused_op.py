@@ -65,7 +65,7 @@ class FusedOp(Op[InputsT, OptionsT]):
                     raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
             if any(isinstance(x, ReferenceTensor) for x in inputs):
                 return self.reference(self.inputs_type(*inputs), self.options_type(*options))
-            if compat.is_transformed():
+            if compat.is_transformed() or torch.onnx.is_in_onnx_export():
                 return self._compose(*inputs, *options, backend.requested)
             if not compat.PRIVATE_API:
                 # The dispatcher would turn a wrong option, such as a tensor for a number, into a valid one.
@@ -156,6 +156,8 @@ class FusedOp(Op[InputsT, OptionsT]):
 
     def _compose(self, *arguments: Any) -> list[Tensor]:
         inputs, options, (request,) = self._split(arguments)
+        if torch.onnx.is_in_onnx_export():  # ONNX knows only torch's own ops
+            request = "reference"
         inputs = self.in_kernel_layout(self.cast(inputs))
         backend_name = self.select_backend(inputs, options, request)
         if backend_name == "reference":

@@ -45,7 +45,7 @@ def clip_attention(
         view = padded.unfold(0, window, 1).movedim(-1, 2).flatten(0, 1)  # [T * B, window, N, H, E]
         return view if by_age is None else view + by_age[:window, None]
 
-    count = torch.arange(frames, 0, -1, device=q.device).repeat_interleave(len(q) // frames)
+    count = torch.arange(frames, 0, -1, device=q.device).repeat_interleave(q.shape[0] // frames)
     out = time_space_attention(
         q_time=reverse(q).flatten(0, 1),
         keys=rings(k, age_keys),

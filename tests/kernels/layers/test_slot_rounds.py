@@ -1,17 +1,20 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from statm_kernels import SlotAttention
-from statm_kernels.layers.slot_rounds import SlotParts, SlotSettings, run_slot_rounds
+from statm_kernels.layers.slot_rounds import SlotSettings
 from tests.support.compare import assert_agree
 
-SETTINGS = SlotSettings(iterations=2, scale=0.4, epsilon=0.05, epsilon_on="weights")
+SETTINGS = SlotSettings(
+    iterations=2, scale=0.4, epsilon=0.05, epsilon_on="weights", gru_state="raw", mlp_on_last=True, implicit=False
+)
 
 
-def make_layers(bias=False, affine=True, gru=True, gru_bias=True, output=False):
+def make_layers(bias=False, affine=True, gru_bias=True):
     layers = nn.ModuleDict(
         {
             "slot_norm": nn.LayerNorm(16),
@@ -19,9 +22,8 @@ def make_layers(bias=False, affine=True, gru=True, gru_bias=True, output=False):
             "query": nn.Linear(16, 16, bias),
             "key": nn.Linear(24, 16, bias),
             "value": nn.Linear(24, 16, bias),
-            "gru": nn.GRUCell(16, 16, gru_bias) if gru else None,
+            "gru": nn.GRUCell(16, 16, gru_bias),
             "mlp": nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 16)),
-            "output": nn.Linear(16, 16) if output else None,
         }
     )
     for parameter in layers.parameters():
@@ -31,45 +33,45 @@ def make_layers(bias=False, affine=True, gru=True, gru_bias=True, output=False):
 
 
 def published(layers, settings, slots, features):
-    def heads(x):
-        return x.unflatten(2, (settings.heads, -1)).transpose(1, 2)
-
     features = layers.feature_norm(features)
     for iteration in range(settings.iterations):
         if settings.implicit and iteration == settings.iterations - 1:
             slots = slots.detach()
         normed = layers.slot_norm(slots)
-        masks = (heads(layers.query(normed)) @ heads(layers.key(features)).mT * settings.scale).softmax(2)
+        masks = (layers.query(normed) @ layers.key(features).mT * settings.scale).softmax(1)
         if settings.epsilon_on == "weights":
-            weights = (masks + settings.epsilon) / (masks + settings.epsilon).sum(3, keepdim=True)
+            weights = (masks + settings.epsilon) / (masks + settings.epsilon).sum(2, keepdim=True)
         else:
-            weights = masks / (masks.sum(3, keepdim=True) + settings.epsilon)
-        updates = (weights @ heads(layers.value(features))).transpose(1, 2).flatten(2)
-        if layers.output is not None:
-            updates = layers.output(updates)
+            weights = masks / (masks.sum(2, keepdim=True) + settings.epsilon)
+        updates = weights @ layers.value(features)
         state = normed if settings.gru_state == "normed" else slots
-        if layers.gru is None:
-            slots = state + updates
-        else:
-            slots = layers.gru(updates.flatten(0, 1), state.flatten(0, 1)).view_as(slots)
+        slots = layers.gru(updates.flatten(0, 1), state.flatten(0, 1)).view_as(slots)
         slots = slots + layers.mlp(slots)
-    return slots, masks.squeeze(1)
+    return slots, masks
 
 
-def ours(layers, settings, slots, features):
-    return run_slot_rounds(layers, SlotParts(**layers), settings, slots, features, return_masks=True)
+def published_form(layers, settings):
+    return partial(published, layers, settings), list(layers.parameters())
 
 
-def results(run, layers, settings, device, dtype=torch.float32, autocast=False):
+def our_form(layers, settings):
+    layer = SlotAttention.from_layers(**layers, **settings._asdict())
+    gru = layer.gru
+    in_cells_order = [gru.from_input.weight, gru.from_state.weight, gru.from_input.bias, gru.state_bias]
+    parameters = {name: getattr(layer, name).parameters() for name in layers} | {"gru": in_cells_order}
+    return partial(layer, return_masks=True), [x for part in parameters.values() for x in part if x is not None]
+
+
+def results(form, layers, settings, device, dtype=torch.float32, autocast=False):
     """Both outputs, and the gradients of all inputs and weights."""
-    layers = copy.deepcopy(layers).to(device, dtype)
+    run, parameters = form(copy.deepcopy(layers).to(device, dtype), settings)
     random = torch.Generator().manual_seed(0)
     shapes = [(2, 3, 16), (2, 37, 24)]
     inputs = [torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes]
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        outputs = run(layers, settings, *inputs)
+        outputs = run(*inputs)
     loss = sum((x * torch.randn(x.shape, generator=random).to(device)).sum() for x in outputs)
-    grads = torch.autograd.grad(loss, [*inputs, *layers.parameters()], materialize_grads=True)
+    grads = torch.autograd.grad(loss, [*inputs, *parameters], materialize_grads=True)
     return {index: x.detach().cpu().float() for index, x in enumerate((*outputs, *grads))}
 
 
@@ -79,8 +81,6 @@ VARIANTS = {
     "biases, epsilon on the total": ({"bias": True}, {"epsilon_on": "total", "epsilon": 2.0}),
     "absent parameters": ({"bias": True, "affine": False, "gru_bias": False}, {}),
     "implicit": ({}, {"implicit": True}),
-    "no GRU": ({"gru": False}, {"gru_state": "normed"}),
-    "heads": ({"bias": True, "output": True}, {"heads": 2}),
 }
 
 
@@ -89,21 +89,21 @@ def test_variants_match_their_published_form(backend, device, variant):
     layer_options, changes = VARIANTS[variant]
     layers = make_layers(**layer_options)
     settings = SETTINGS._replace(**changes)
-    expected = results(published, layers, settings, "cpu", torch.float64)
-    assert_agree(results(ours, layers, settings, device), expected, 5e-5)
+    expected = results(published_form, layers, settings, "cpu", torch.float64)
+    assert_agree(results(our_form, layers, settings, device), expected, 5e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_folded_biases_and_implicit_gradients_are_as_accurate_as_torch_under_autocast(device):
     layers = make_layers(bias=True)
     settings = SETTINGS._replace(implicit=True, gru_state="normed")
-    exact = results(published, layers, settings, "cpu", torch.float64)
+    exact = results(published_form, layers, settings, "cpu", torch.float64)
 
-    def error(run):
-        got = results(run, layers, settings, device, autocast=True)
+    def error(form):
+        got = results(form, layers, settings, device, autocast=True)
         return max((got[index] - x).norm() / x.norm().clamp(min=1e-3) for index, x in exact.items())
 
-    assert error(ours) < 3 * error(published)
+    assert error(our_form) < 3 * error(published_form)
 
 
 @pytest.mark.private_api
@@ -117,8 +117,7 @@ def test_projections_with_biases_form_no_keys(backend, device):
 
 
 def from_layers(layers, **options):
-    parts = {name: layer for name, layer in layers.items() if name != "output"}
-    return SlotAttention.from_layers(**parts, iterations=5, scale=0.4, epsilon=0.05, epsilon_on="weights", **options)
+    return SlotAttention.from_layers(**layers, iterations=5, scale=0.4, epsilon=0.05, epsilon_on="weights", **options)
 
 
 def test_the_layer_takes_its_options_and_iterations_per_call():
