@@ -171,9 +171,9 @@ class MixtureDecoder(nn.Module):
         rows = slots.reshape(-1, self.dim)
         sources = None
         if present is not None:
-            own = torch.arange(len(rows), device=slots.device).view_as(present)
+            own = torch.arange(rows.shape[0], device=slots.device).view_as(present)
             sources = torch.where(_send(present, slots.device), own, own[:, :1]).flatten()
-        return rows, _Chunk(slice(None), slots.shape[-2], len(rows), sources)
+        return rows, _Chunk(slice(None), slots.shape[-2], rows.shape[0], sources)
 
     def _split(self, slots: Tensor, absent: Tensor | None, min_chunks: int = 1) -> tuple[Tensor, list[_Chunk]]:
         """The slots to decode, [S, D], and their chunks. The host plans them, so it reads `absent`.
@@ -285,7 +285,7 @@ def _by_frame(decoded: Tensor, chunk: _Chunk) -> Tensor:
     """From [S, outputs, P] to [F, N, outputs, P], with the absent slots filled in."""
     if chunk.sources is not None:
         decoded = decoded.index_select(0, chunk.sources)
-    return decoded.unflatten(0, (len(decoded) // chunk.slot_count, chunk.slot_count))
+    return decoded.unflatten(0, (decoded.shape[0] // chunk.slot_count, chunk.slot_count))
 
 
 def _mix(decoded: Tensor) -> _Mixture:
