@@ -160,6 +160,11 @@ class ClipState:
         return clip
 
 
+def clip_states(model: nn.Module) -> list[ClipState]:
+    """Those of all the predictors in `model`."""
+    return [x for module in model.modules() for x in vars(module).values() if isinstance(x, ClipState)]
+
+
 def expect_methods(model: nn.Module, methods: Sequence[str]) -> None:
     """Raise unless each name is that of a method of `model`."""
     if isinstance(methods, str):
@@ -193,7 +198,7 @@ def stream(model: nn.Module) -> Iterator[Stream]:
 
     It is for a model with `add_memory` or a `StatefulPredictor` that is given a video frame by frame, or in pieces.
     """
-    states = [x for module in model.modules() for x in vars(module).values() if isinstance(x, ClipState)]
+    states = clip_states(model)
     if not states:
         raise ValueError(f"this {type(model).__name__} keeps no memory; call add_memory, or use a StatefulPredictor")
     clips = [Clip(within_call=False) for _ in states]

@@ -54,6 +54,14 @@ def wrap_method(module: nn.Module, name: str, around: Callable[..., Any]) -> Non
     setattr(module, name, WrappedMethod(module, name, around))
 
 
+def runs_class_method(module: nn.Module, name: str) -> bool:
+    """Whether a call of this method reaches that of the module's class: nothing but our wrappers is in its place."""
+    method = vars(module).get(name)
+    while isinstance(method, WrappedMethod):
+        method = method.inner
+    return method is None
+
+
 def _refuse_replica(module: nn.Module, args: tuple) -> None:
     """A replica shares the wrapper, which would run the original module on the original's device."""
     if compat.is_replica(module):
