@@ -118,6 +118,28 @@ void matmul(const py::tuple& tensors, bool a_transposed, bool b_transposed, bool
   active_kernels().matmul(args);
 }
 
+void sparse_matmul(const py::tuple& tensors, bool a_transposed, bool accumulate, bool relu, int threads) {
+  Arguments in(tensors, true);
+  SparseMatmul args{};
+  args.a_transposed = a_transposed;
+  args.accumulate = accumulate;
+  args.relu = relu;
+  args.threads = std::max(threads, 1);
+  args.a = in.floats("a", {kAny, kAny});
+  args.rows = args.a.shape[a_transposed];
+  args.inner = args.a.shape[!a_transposed];
+  if (args.inner == 0) {
+    Arguments::fail("a", "is empty");
+  }
+  args.b = in.floats("b", {args.inner, kAny});
+  args.columns = args.b.shape[1];
+  args.bias = in.optional_floats("bias", {args.columns});
+  args.gate = in.optional_dense("gate", {args.rows, args.columns});
+  args.out = in.dense("out", {args.rows, args.columns});
+  py::gil_scoped_release release;
+  active_kernels().sparse_matmul(args);
+}
+
 template <bool kBackward>
 void norm(const py::tuple& tensors, float eps, int threads) {
   Arguments in(tensors, true);
@@ -196,6 +218,7 @@ void bind_block(py::module_& module) {
   module.def("step_forward", &step_forward);
   module.def("step_backward", &step_backward);
   module.def("matmul", &matmul);
+  module.def("sparse_matmul", &sparse_matmul);
   module.def("norm_forward", &norm<false>);
   module.def("norm_backward", &norm<true>);
   module.def("rollout", &rollout);

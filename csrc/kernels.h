@@ -63,6 +63,20 @@ struct Matmul {
   Tensor out;   // [rows, columns]
 };
 
+// A matmul that skips the zeros of `a`. `inner` is at least 1.
+struct SparseMatmul {
+  Index rows, inner, columns;
+  bool a_transposed;  // whether it is stored with its axes swapped
+  bool accumulate;    // add to what `out` holds
+  bool relu;
+  int threads;
+  Tensor a;     // [rows, inner]
+  Tensor b;     // [inner, columns]
+  Tensor bias;  // [columns], optional
+  Tensor gate;  // [rows, columns], optional: `out` is zero where this is not above zero, as a ReLU's gradient is
+  Tensor out;   // [rows, columns]
+};
+
 // out = the sum over one or two branches of layer_norm(x + y + bias).
 struct ResidualNorm {
   struct Branch {
@@ -183,6 +197,7 @@ struct Kernels {
   void (*step_forward)(const TimeSpace&, const Append&, const TimeSpaceOutputs&);
   void (*step_backward)(const TimeSpace&, const TimeSpaceGrads&, const AppendGrads&);
   void (*matmul)(const Matmul&);
+  void (*sparse_matmul)(const SparseMatmul&);
   void (*norm_forward)(const ResidualNorm&);
   void (*norm_backward)(const ResidualNorm&);
   void (*rollout)(const Rollout&);

@@ -8,6 +8,7 @@
 #include "residual_norm.h"
 #include "rollout.h"
 #include "slot_attention.h"
+#include "sparse_matmul.h"
 #include "step.h"
 #include "time_space.h"
 
@@ -23,6 +24,7 @@ const Kernels kernels = {
     .step_forward = step_forward,
     .step_backward = step_backward,
     .matmul = matmul,
+    .sparse_matmul = sparse_matmul,
     .norm_forward = norm_forward,
     .norm_backward = norm_backward,
     .rollout = rollout,

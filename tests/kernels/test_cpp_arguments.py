@@ -9,6 +9,7 @@ import torch
 from statm_kernels import (
     STATM,
     BroadcastDecoder,
+    MLPDecoder,
     SlotAttention,
     STATMDynamics,
     ragged_attention,
@@ -47,6 +48,7 @@ def use_every_kernel():
         group_norm(torch.nn.GroupNorm(2, 4), clip, clip),
         ragged_attention(q, q, q, offsets, offsets.int(), dropout_p=0.1),
         BroadcastDecoder(20, 12, 3, 16, (2, 2, 1))(clip[0, :1])[1],
+        MLPDecoder(20, 3, 5, (70, 130, 9))(clip[0])[1],
     ]
     sum(x.square().sum() for x in results).backward()
     with torch.no_grad():

@@ -20,6 +20,7 @@ from bench.stket import example_video
 from statm_kernels import (
     STATM,
     BroadcastDecoder,
+    MLPDecoder,
     SlotAttention,
     StatefulPredictor,
     STATMDynamics,
@@ -72,6 +73,11 @@ def run_corrector(layer):
 def run_decoder(decoder):
     slots = CLIP[:, 0]
     return *decoder(slots), decoder.masks(slots), decoder.squared_error(slots, seeded_rand(2, 3, 4, 4))[0]
+
+
+def run_mlp_decoder(decoder):
+    slots = CLIP[:, 0]
+    return *decoder(slots), decoder.masks(slots), decoder.squared_error(slots, FEATURES)[0]
 
 
 def conditioning(model):
@@ -140,6 +146,7 @@ SUBJECTS = {
     "stateful predictor": Subject(lambda: StatefulPredictor(STATM(8, 2, 8, 8, 2)), run_stateful),
     "slot attention": Subject(lambda: SlotAttention(8, 4, 2, mlp_dim=8, gate_biases=True), run_corrector),
     "decoder": Subject(lambda: BroadcastDecoder(8, 4, 3, 4, (2, 1, 1)), run_decoder),
+    "mlp decoder": Subject(lambda: MLPDecoder(8, 6, 4, (8, 8, 8)), run_mlp_decoder),
     "dynamics stack": Subject(lambda: STATMDynamics(8, 8, 2, 8, 2, 2), lambda model: [model.rollout(CLIP, 2)]),
     "savi": Subject(preset("statm_savi_small", **SAVI, **CNN, **FROM_BOXES, **CONV_DECODER), run_savi),
     "savi++": Subject(
@@ -548,6 +555,7 @@ EXPORTED = {
     **dict.fromkeys(["attention", "block", "pre-norm block", "serial block", "dynamics stack"], (two_steps, CLIP)),
     "slot attention": (lambda layer, features: layer(CLIP[:, 0], features), FEATURES),
     "decoder": (lambda decoder, slots: decoder(slots)[1], CLIP),
+    "mlp decoder": (lambda decoder, slots: decoder(slots)[1], CLIP),
     **dict.fromkeys(["savi", "savi++", "pixel savi", "steve", "extractor"], (masks_and_predictions, VIDEO)),
     **dict.fromkeys(["statm dynamics", "slotformer"], (lambda model, clip: model(clip, 2), CLIP)),
     "aloe": (lambda model, slots: run_aloe(model, slots)[0], CLIP),

@@ -68,8 +68,13 @@ def input_grad(
     return out
 
 
-def weight_grad(grad_output: Tensor, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`grad_output.T @ x`."""
+def weight_grad(
+    grad_output: Tensor, x: Tensor, accumulate_into: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`grad_output.T @ x`. It is added to `accumulate_into`, in place, if that is given."""
+    if accumulate_into is not None:
+        _matmul(grad_output, x, None, accumulate_into, a_transposed=True, accumulate=True)
+        return accumulate_into
     if out is None:
         out = x.new_empty(grad_output.shape[1], x.shape[1])
     _matmul(grad_output, x, None, out, a_transposed=True)

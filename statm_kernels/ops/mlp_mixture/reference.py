@@ -4,23 +4,25 @@ Shapes: F frames, N slots, D slot size, P patches, C channels.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 
-class Mixture(NamedTuple):
-    """What slots decode to."""
+def mlp_mixture_reference(
+    slots: Tensor, position: Tensor, layers: Sequence[Callable[[Tensor], Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """The masks, [F, N, P], and the features, [F, P, C].
 
-    masks: Tensor  # [F, N, P]
-    features: Tensor  # [F, P, C]
-
-
-def mlp_mixture_reference(slots: Tensor, position: Tensor, layers: Sequence[Callable[[Tensor], Tensor]]) -> Mixture:
-    """Call every layer on every pair of `slots`, [F, N, D], and `position`, [P, D]. The last output is the logit."""
+    Args:
+        slots: [F, N, D].
+        position: [P, D].
+        layers: called in turn on every sum of a slot and a position, with ReLUs between them. The last gives C
+            features and then the mask's logit.
+    """
     x = slots[:, :, None] + position
     for layer in layers[:-1]:
         x = layer(x).relu()
     outputs = layers[-1](x)
-    masks = outputs[..., -1].softmax(dim=1)
-    return Mixture(masks, (masks[..., None] * outputs[..., :-1]).sum(dim=1))
+    features, logits = outputs.split([outputs.shape[-1] - 1, 1], dim=-1)
+    masks = logits.softmax(dim=1)
+    return masks.squeeze(-1), (masks * features).sum(dim=1)

@@ -1,0 +1,80 @@
+"""The mixture with its first and last layers folded, which is exact since both are linear.
+
+The first layer is applied to the slots and to the positions apart, and the two are added. The masks mix the last hidden
+layer, so the features are computed once for each patch. The logit's bias cancels in the softmax.
+
+Shapes: F frames, N slots, P patches, H a hidden layer's width, C channels.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from statm_kernels.ops.linear.op import linear
+
+
+class Layer(NamedTuple):
+    """The tensors of a linear layer."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class Folded(NamedTuple):
+    """All that the mixture depends on after its first layer; or the gradients of that."""
+
+    slot_terms: Tensor  # [F, N, H]
+    position_terms: Tensor  # [P, H], with the first layer's bias
+    logit_weight: Tensor  # [H]
+    output: Layer  # from H to C
+    hidden: list[Layer]  # all hidden layers but the first
+
+    def flatten(self) -> list[Tensor]:
+        """Autograd follows only a flat list of tensors through a Function."""
+        layers = [tensor for layer in (self.output, *self.hidden) for tensor in layer]
+        return [self.slot_terms, self.position_terms, self.logit_weight, *layers]
+
+    @staticmethod
+    def unflatten(tensors: Sequence[Tensor]) -> "Folded":
+        """The inverse of `flatten`."""
+        slot_terms, position_terms, logit_weight, *rest = tensors
+        output, *hidden = (Layer(weight, bias) for weight, bias in zip(rest[::2], rest[1::2], strict=True))
+        return Folded(slot_terms, position_terms, logit_weight, output, hidden)
+
+    def in_compute_dtype(self) -> "Folded":
+        """With the weights in the dtype that autocast, if it is on, gave the first layer's terms."""
+        return Folded.unflatten([x.to(self.slot_terms.dtype).contiguous() for x in self.flatten()])
+
+
+def fold(slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Folded:
+    """Apply the first layer, and split the last. The arguments are those of `mlp_mixture`."""
+    first, *hidden, last = (
+        Layer(weight, weight.new_zeros(weight.shape[0]) if bias is None else bias)
+        for weight, bias in zip(weights, biases, strict=True)
+    )
+    sizes = [last.weight.shape[0] - 1, 1]
+    output_weight, logit_weight = last.weight.split(sizes)
+    output_bias, _ = last.bias.split(sizes)
+    return Folded(
+        slot_terms=linear(slots, first.weight),
+        position_terms=linear(position, first.weight, first.bias),
+        logit_weight=logit_weight.squeeze(0),
+        output=Layer(output_weight, output_bias),
+        hidden=hidden,
+    )
+
+
+def mix_folded(folded: Folded, masks_dtype: torch.dtype, with_features: bool) -> tuple[Tensor, ...]:
+    """The masks and, if asked for, the features, in torch's own ops: for compilers and second derivatives."""
+    folded = folded.in_compute_dtype()
+    x = (folded.slot_terms[:, :, None] + folded.position_terms).relu()
+    for layer in folded.hidden:
+        x = functional.linear(x, layer.weight, layer.bias).relu()
+    masks = (x @ folded.logit_weight).softmax(dim=1, dtype=masks_dtype)
+    if not with_features:
+        return (masks,)
+    mixed = (masks[..., None] * x).sum(dim=1).to(x.dtype)
+    return masks, functional.linear(mixed, folded.output.weight, folded.output.bias)

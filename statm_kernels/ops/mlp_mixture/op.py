@@ -1,0 +1,101 @@
+"""`mlp_mixture`, its masks alone, and a loss on it: the arithmetic of `MLPDecoder`, on plain tensors.
+
+Shapes: F frames, N slots, D slot size, P patches, C channels.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from statm_kernels.ops.mlp_mixture.chunk_passes import runs_own_matmuls
+from statm_kernels.ops.mlp_mixture.chunked import mix_chunked
+from statm_kernels.ops.mlp_mixture.chunks import split, with_recomputation
+from statm_kernels.ops.mlp_mixture.folded import Folded, fold, mix_folded
+from statm_kernels.ops.mlp_mixture.reference import mlp_mixture_reference
+from statm_kernels.runtime import backend, compat
+from statm_kernels.runtime.chunked_sum import chunked_sum
+from statm_kernels.runtime.layout_cache import autocast_dtype
+from statm_kernels.runtime.op import any_needs_grad
+
+# From the features of some frames, [F, P, C], and which frames those are, to the terms of their loss.
+LossTerms = Callable[[Tensor, slice], Tensor]
+
+
+def mlp_mixture(
+    slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """The masks, [F, N, P], and the features, [F, P, C], as `mlp_mixture_reference` defines them.
+
+    Args:
+        slots: [F, N, D].
+        position: [P, D].
+        weights, biases: of two or more linear layers. The last has C + 1 outputs, of which the last is the logit.
+    """
+    if not backend.shortcuts_allowed():
+        layers = [partial(functional.linear, weight=w, bias=b) for w, b in zip(weights, biases, strict=True)]
+        return mlp_mixture_reference(slots, position, layers)
+    masks, features = _mix(fold(slots, position, weights, biases), with_features=True)
+    return masks, features.to(masks.dtype)
+
+
+def mlp_mixture_masks(
+    slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> Tensor:
+    """The masks of `mlp_mixture` alone."""
+    (masks,) = _mix(fold(slots, position, weights, biases), with_features=False)
+    return masks
+
+
+def mlp_mixture_loss(
+    slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], terms: LossTerms
+) -> tuple[Tensor, Tensor]:
+    """A loss on the features of `mlp_mixture`: the sum of all `terms`, and each one's sum, which has no gradient.
+
+    A few frames at a time are decoded and differentiated, so nothing is kept for long and no matmul runs twice.
+    """
+    folded = fold(slots, position, weights, biases)
+    training = any_needs_grad(folded.flatten())
+    # Float16 gradients are in range only under the loss scale, which does not arrive before the backward pass.
+    if not _can_chunk(folded) or (training and folded.slot_terms.dtype == torch.float16):
+        _, features = _mix(folded, with_features=True)
+        sums = terms(features, slice(None))
+        return sums.sum(), sums.detach()
+
+    groups = [chunk.frames for chunk in split(folded, training) if chunk.patches.start == 0]
+    masks_dtype = _masks_dtype(folded)
+
+    def group_terms(index: int, slot_terms: Tensor, shared: Sequence[Tensor]) -> Tensor:
+        group = Folded.unflatten([slot_terms, *shared])
+        chunks = split(group, training=False)  # the groups have bounded the memory already
+        _, features = mix_chunked(group, chunks, masks_dtype, with_features=True)
+        return terms(features, groups[index])
+
+    slot_terms, *shared = folded.flatten()
+    sizes = [frames.stop - frames.start for frames in groups]
+    return chunked_sum(group_terms, slot_terms, sizes, shared, repeatable=True)
+
+
+def _mix(folded: Folded, with_features: bool) -> tuple[Tensor, ...]:
+    if not _can_chunk(folded):
+        return mix_folded(folded, _masks_dtype(folded), with_features)
+    chunks = split(folded, training=any_needs_grad(folded.flatten()))
+    chunks = with_recomputation(chunks, folded, runs_own_matmuls(folded))
+    return mix_chunked(folded, chunks, _masks_dtype(folded), with_features)
+
+
+def _can_chunk(folded: Folded) -> bool:
+    """Whether this is an eager call with something to compute. A traced graph must not depend on the batch size."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.is_transformed():
+        return False
+    return all(x.numel() > 0 for x in folded.flatten())
+
+
+def _masks_dtype(folded: Folded) -> torch.dtype:
+    """That of the reference's softmax, which autocast runs in float32 on a GPU."""
+    terms = folded.slot_terms
+    if terms.is_cpu or autocast_dtype(terms.device.type) is None:
+        return terms.dtype
+    return torch.promote_types(terms.dtype, torch.float32)

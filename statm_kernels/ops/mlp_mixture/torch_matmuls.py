@@ -1,0 +1,53 @@
+"""The matmuls of a chunk on torch's own kernels: for GPUs, and for dtypes other than float32."""
+
+import torch
+from torch import Tensor
+
+from statm_kernels.ops.mlp_mixture.folded import Folded
+from statm_kernels.runtime import compat
+
+
+class TorchMatmuls:
+    """Every tensor is a matrix with a row for each sample. A hidden layer is named by its index in `folded.hidden`."""
+
+    backend_name = "torch"
+
+    def __init__(self, folded: Folded) -> None:
+        self.folded = folded
+
+    def hidden(self, index: int, x: Tensor) -> Tensor:
+        """A hidden layer and its ReLU."""
+        layer = self.folded.hidden[index]
+        return compat.addmm_relu(layer.bias, x, layer.weight.T)
+
+    def hidden_input_grad(self, index: int, grad_output: Tensor, x: Tensor) -> Tensor:
+        """The gradient of that layer's input `x`, taken back through the ReLU that made `x`."""
+        return relu_backward_(grad_output @ self.folded.hidden[index].weight, x)
+
+    def add_hidden_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+        """Add `grad_output.T @ x` to `total`."""
+        _add_matmul(total, grad_output.T, x)
+
+    def output(self, x: Tensor, out: Tensor) -> None:
+        """Write the output layer's result into `out`."""
+        torch.addmm(self.folded.output.bias, x, self.folded.output.weight.T, out=out)
+
+    def output_input_grad(self, grad_output: Tensor) -> Tensor:
+        """The gradient of the output layer's input."""
+        return grad_output @ self.folded.output.weight
+
+    def add_output_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+        """Add `grad_output.T @ x` to `total`."""
+        _add_matmul(total, grad_output.T, x)
+
+
+def relu_backward_(grad: Tensor, out: Tensor) -> Tensor:
+    """Zero `grad`, in place, where the ReLU that gave `out` was off."""
+    return torch.ops.aten.threshold_backward.grad_input(grad, out, 0, grad_input=grad)
+
+
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if total.dtype == a.dtype:
+        torch.addmm(total, a, b, out=total)
+    else:
+        total += a @ b
