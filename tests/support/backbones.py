@@ -1,5 +1,10 @@
 """Small ViTs with random weights, saved as timm saves them."""
 
+import atexit
+import functools
+import shutil
+import tempfile
+
 import timm
 import torch
 from timm.models._hub import save_for_hf
@@ -13,3 +18,11 @@ def tiny_vit(folder, seed=0, architecture="vit_tiny_patch16_224", safetensors=Tr
         vit = timm.create_model(architecture, **arguments)
     save_for_hf(vit, str(folder), model_args=arguments, safe_serialization=safetensors)
     return str(folder)
+
+
+@functools.cache
+def shared_tiny_vit():
+    """One `tiny_vit` for the whole process, for tests that leave its folder as it is."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return tiny_vit(folder)

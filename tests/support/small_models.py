@@ -20,6 +20,9 @@ SMALL_SAVI = {"size": 16, "dim": 16, "qkv_dim": 16, "mlp_dim": 8, "decoder_dim":
 SMALL_STEVE = {"size": 32, "slots": 5, "dim": 24, "slot_mlp_dim": 20, "cnn_dim": 8, "model_dim": 16}
 SMALL_STEVE |= {"vocabulary": 19, "decoder_blocks": 2, "decoder_heads": 2}
 
+# With a backbone from `backbones.tiny_vit`.
+SMALL_SLOTCONTRAST = {"size": 32, "slots": 3, "dim": 16, "mlp_dim": 16, "decoder_dims": (16, 16)}
+
 SMALL_STKET = {
     "feature_dim": 12,
     "union_channels": 2,

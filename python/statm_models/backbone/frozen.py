@@ -36,7 +36,9 @@ class Backbone(nn.Module):
         self.name = backbone_name(name)
         self.final_norm = final_norm
         self.vit = read_vit(self.name)
-        _use_our_linear(self.vit)
+        for layer in self.vit.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = Linear  # whose matmul is faster on some CPUs
         self.dim: int = self.vit.embed_dim
         self.patch_size = int(self.vit.patch_embed.feat_ratio())  # type: ignore[arg-type]
         pixel_statistics: dict = self.vit.pretrained_cfg  # type: ignore[assignment]
@@ -91,18 +93,6 @@ class Backbone(nn.Module):
             normalized, indices=1, norm=self.final_norm, output_fmt="NLC", intermediates_only=True
         )
         return features  # type: ignore[return-value]
-
-
-def _use_our_linear(module: nn.Module) -> None:
-    """Replace each `nn.Linear` by ours, which has a faster matmul on some CPUs. The parameters stay."""
-    for name, child in module.named_children():
-        if type(child) is nn.Linear:
-            ours = Linear(child.in_features, child.out_features, bias=False, device="meta")
-            ours.weight = child.weight
-            ours.bias = child.bias
-            setattr(module, name, ours)
-        else:
-            _use_our_linear(child)
 
 
 def _replace_weights_by_fingerprint(backbone: Backbone, state: dict[str, Tensor], prefix: str, _: object) -> None:

@@ -13,7 +13,7 @@ from statm_models.backbone.feature_cache import FeatureCache
 from statm_models.data.annotated.splits import annotated_split
 from statm_models.data.clip import Clip
 from statm_models.data.frame_cache import each_in_threads, video_digest
-from statm_models.data.video import resize_frames
+from statm_models.data.video import model_frames
 from statm_models.training.task import Examples
 
 
@@ -93,6 +93,6 @@ class SquareCrops(Examples[dict[str, Tensor]]):
         side = min(height, width)
         top, left = rng.integers([height - side + 1, width - side + 1]).tolist()
         square = pixels[..., top : top + side, left : left + side]
-        resized = resize_frames(square, self._size, self._size, mode="bicubic") / 255
+        resized = model_frames(square, self._size, "bicubic")
         clip = Clip(resized, torch.ones(len(resized), dtype=torch.bool)).padded(self._frames)
         return {"video": clip.video, "counted": clip.counted}
