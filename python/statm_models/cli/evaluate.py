@@ -29,6 +29,9 @@ def evaluate(
     split: Annotated[str | None, typer.Option(help="Such as test.", show_default="the paper's")] = None,
     frames: Annotated[int | None, typer.Option(help="Score only the first so many.", show_default="all")] = None,
     skip_first: Annotated[bool, typer.Option("--skip-first", help="Do not score the first frame.")] = False,
+    central_square: Annotated[
+        bool, typer.Option("--central-square", help="Score real videos as SlotContrast's authors do.")
+    ] = False,
     capacity: Capacity = None,
     clip_frames: Annotated[int | None, typer.Option(help="For STEVE: start afresh so often.", show_default="6")] = None,
     slots: Slots = None,
@@ -56,6 +59,7 @@ def evaluate(
     options |= without_none(
         clip_frames=clip_frames, slots=slots, horizon=horizon, lpips=lpips or None, submission=submission
     )
+    options |= without_none(central_square=central_square or None)
     options = parse_overrides(option, **options)
 
     from statm_models.commands.evaluate import evaluate, expect_family_options

@@ -21,9 +21,12 @@ from statm_models.cli.options import (
 def extract(
     checkpoint: Annotated[Path, typer.Argument(help="Of a model that finds slots, or of a dynamics model.")],
     out: Annotated[Path, typer.Option(help="The folder of slots to write.")],
-    data: Annotated[str | None, typer.Option(help="CLEVRER's or MOVi's folder.", show_default=False)] = None,
+    data: Annotated[str | None, typer.Option(help="A data set's folder.", show_default=False)] = None,
     slots: Slots = None,
     split: Annotated[list[str] | None, typer.Option(help="May be repeated.", show_default="all")] = None,
+    frames: Annotated[
+        int | None, typer.Option(help="Annotated videos are cut into clips of this length.", show_default="24")
+    ] = None,
     capacity: Capacity = None,
     overrides: Overrides = None,
     batch_size: Annotated[int | None, typer.Option(help="Videos at once.", show_default=False)] = None,
@@ -43,6 +46,7 @@ def extract(
         data=data,
         slots=slots,
         splits=split,
+        frames=frames,
         batch_size=batch_size,
         device=device,
         precision=precision,

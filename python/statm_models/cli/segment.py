@@ -13,11 +13,12 @@ _BOX_HELP = "An object in the first frame, as fractions of its sides. May be rep
 
 def segment(
     checkpoint: Annotated[Path, typer.Argument(help="A file, or a run's folder.")],
-    video: Annotated[Path, typer.Argument(help="A video, or a folder of frames.")],
+    video: Annotated[Path, typer.Argument(help="A video, a folder of frames or of videos, or an annotated data set.")],
     out: Annotated[Path | None, typer.Option(help="A new folder.", show_default="VIDEO-segmented")] = None,
+    split: Annotated[str | None, typer.Option(help="Of a data set.", show_default="validation")] = None,
     box: Annotated[list[str] | None, typer.Option(metavar="TOP,LEFT,BOTTOM,RIGHT", help=_BOX_HELP)] = None,
     boxes: Annotated[Path | None, typer.Option(help="A JSON list of such boxes.", show_default=False)] = None,
-    masks: Annotated[Path | None, typer.Option(help="For a model that starts from masks: a PNG of frame 0.")] = None,
+    masks: Annotated[Path | None, typer.Option(help="In place of boxes: a PNG of the first frame's objects.")] = None,
     attention: Annotated[bool, typer.Option("--attention", help="Also write the corrector's attention.")] = False,
     capacity: Capacity = None,
     overrides: Overrides = None,
@@ -25,7 +26,7 @@ def segment(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Track a video's objects, and write an overlay video, masks and slots."""
+    """Track the objects in videos, and write an overlay video, masks and slots."""
     changes = parse_overrides(overrides, capacity)
     first_boxes = _parse_boxes(box, boxes)
 
@@ -35,6 +36,7 @@ def segment(
         checkpoint,
         video,
         out,
+        split=split,
         boxes=first_boxes,
         masks=masks,
         attention=attention,
@@ -45,7 +47,8 @@ def segment(
     if as_json:
         print_json(result)
     else:
-        print(f"Wrote {result['frames']:,} frames with {result['slots']} slots to {result['folder']}")
+        of_videos = f" of {len(result['videos']):,} videos" if "videos" in result else ""
+        print(f"Wrote {result['frames']:,} frames{of_videos} with {result['slots']} slots to {result['folder']}")
 
 
 def _parse_boxes(texts: list[str] | None, file: Path | None) -> list[list[float]] | None:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _MIN_CROP_AREA = 0.75
+ResizeMode = Literal["bilinear", "bicubic"]
 
 
 class Crop(NamedTuple):
@@ -29,7 +30,7 @@ class Clip(NamedTuple):
     video: Tensor  # [T, 3, H, W] in [0, 1]
     counted: Tensor  # bool [T]; False for frames that only pad
     boxes: Tensor | None = None  # [T, M, 4], (top, left, bottom, right) in [0, 1]; zeros where an object does not show
-    labels: Tensor | None = None  # uint8 [T, H, W]; 0 is the background and k the object of box k - 1
+    labels: Tensor | None = None  # uint8 [T, H, W]; 0 is the background, k the object of box k - 1, 255 void
     flow: Tensor | None = None  # [T, 2, H, W], backward, in pixels (down, right)
     depth: Tensor | None = None  # [T, 1, H, W]
 
@@ -59,13 +60,29 @@ class Clip(NamedTuple):
         has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=2, keepdim=True)
         return clip._replace(boxes=boxes * has_area)
 
-    def resized(self, size: int) -> "Clip":
-        """The clip at size x size: bilinear, and with no antialiasing, as the published models were trained."""
+    def mirrored(self) -> "Clip":
+        """The clip with left and right swapped."""
+        images = {name: getattr(self, name) for name in ("video", "labels", "flow", "depth")}
+        clip = self._replace(**{name: x.flip(-1) for name, x in images.items() if x is not None})
+        if clip.flow is not None:
+            clip.flow[:, 1].neg_()
+        if self.boxes is None:
+            return clip
+        top, left, bottom, right = self.boxes.unbind(2)
+        shows = self.boxes.any(dim=2, keepdim=True)
+        return clip._replace(boxes=torch.stack([top, 1 - right, bottom, 1 - left], dim=2) * shows)
+
+    def resized(self, size: int, mode: ResizeMode = "bilinear") -> "Clip":
+        """The clip at size x size, with no antialiasing, as the published models were trained.
+
+        `mode` is for the video. Flow and depth are resized bilinearly.
+        """
         height, width = self.video.shape[2:]
         if height == width == size:
             return self
         bilinear = partial(functional.interpolate, size=size, mode="bilinear")
-        clip = self._replace(video=bilinear(self.video))
+        video = functional.interpolate(self.video, size, mode=mode)
+        clip = self._replace(video=video.clamp_(0, 1) if mode == "bicubic" else video)
         if self.labels is not None:
             clip = clip._replace(labels=functional.interpolate(self.labels[None], size, mode="nearest-exact")[0])
         if self.flow is not None:
@@ -102,6 +119,10 @@ class Videos(ABC):
     def read(self, index: int, frames: int, wanted: Collection[str], start: int = 0) -> Clip:
         """Video `index` for `frames` frames from `start`, with the `wanted` optional fields of `Clip`."""
 
+    def read_augmented(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator) -> Clip:
+        """As `read`, from anywhere in that item's video, with a random stride, crop and mirroring."""
+        raise ValueError(f"augment is for real videos, and not for {self.description}")
+
     def number(self, index: int) -> int:
         """What stored slots know that video by."""
         return index
@@ -109,6 +130,12 @@ class Videos(ABC):
     def starts(self, frames: int) -> range:
         """Where training may start a window of that many frames. By default, windows do not overlap."""
         return range(0, max(self.frames - frames, 0) + 1, frames)
+
+
+def window_starts(length: int, frames: int) -> list[int]:
+    """Where the windows of so many frames start that cover a video. The last may overlap the one before."""
+    last_start = max(length - frames, 0)
+    return [min(start, last_start) for start in range(0, length, frames)]
 
 
 def flow_to_rgb(flow: Tensor) -> Tensor:

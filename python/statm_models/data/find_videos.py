@@ -23,6 +23,7 @@ _PREVIEW = re.compile(r"(preview|thumb|thumbnail)\.\w+|.*\.(lrf|lrv|thm)", re.IG
 # What the folders of `segment`, `graph`, `train` and `extract` hold, and the default names of other outputs.
 _OUTPUT_FOLDERS = (
     {"summary.json", "slots.npy"},
+    {"summary.json", "Annotations", "videos"},
     {"graphs.json", "frames"},
     {"run.json", ".lock"},
     {"slots.json", "model.safetensors"},

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from statm_models.data.clip import Clip
+from statm_models.data.clip import Clip, ResizeMode
 from statm_models.data.frame_folders import frame_files
 from statm_models.data.video import iter_frames, iter_images, resize_frames
 from statm_models.util.files import GrowingArray, atomic, content_digest, errors_named
@@ -21,16 +21,26 @@ Result = TypeVar("Result")
 _VERSION = 2
 
 
-def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: Sequence[Path] | None = None) -> Path:
+def cached_frames(
+    video: Path,
+    size: int,
+    cache: Path,
+    antialias: bool,
+    images: Sequence[Path] | None = None,
+    mode: ResizeMode = "bilinear",
+) -> Path:
     """The .npy file of a video's frames, uint8 [T, 3, size, size]. Its name starts with a digest of the video's bytes.
 
     Args:
         video: a file, or a folder of frames. One that cannot be read raises a ValueError.
         images: the folder's frames in order, if they are known.
+        mode: "bicubic" is never antialiased.
     """
     if images is None and video.is_dir():
         images = frame_files(video).files
     resizing = "antialiased" if antialias else "plain"
+    if mode == "bicubic":
+        resizing = mode
     file = cache / f"{video_digest(video, images)}-{size}-{resizing}-v{_VERSION}.npy"
     if not file.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -39,7 +49,7 @@ def cached_frames(video: Path, size: int, cache: Path, antialias: bool, images: 
                 with atomic(file) as partial, partial.open("wb") as opened:
                     array = GrowingArray(opened)
                     for frame in iter_images(images) if images else iter_frames(video):
-                        array.extend(resize_frames(frame.pixels[None], size, size, antialias).numpy())
+                        array.extend(resize_frames(frame.pixels[None], size, size, antialias, mode).numpy())
     return file
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from statm_models.data.annotated.splits import annotated_split, split_readers
 from statm_models.data.annotated.video import AnnotatedVideo
 from statm_models.data.find_videos import Video, find_videos
-from statm_models.data.frame_folders import frame_files
+from statm_models.data.frame_folders import frame_files, listed
 from statm_models.data.video import Frame, count_frames, iter_frames, iter_images
 from statm_models.util.files import existing
 from statm_models.util.progress import log
@@ -51,9 +51,14 @@ def videos_to_segment(path: Path, split: str | None = None) -> Inputs:
         return Inputs([NamedVideo(path.stem, path)], alone=True, unreadable=[])
 
     found = find_videos(path)
-    if all(video.path == path for video in found.videos) and (found.videos or not found.unreadable):
+    own_frames = next((video.frames for video in found.videos if video.path == path), None) or []
+    others = [video.path for video in found.videos if video.path != path]
+    # A folder of frames may also hold the video that they came from.
+    if len(own_frames) > len(others) or not (found.videos or found.unreadable):
         frames, notices = frame_files(path)
-        for notice in notices + found.unreadable:
+        if others:
+            notices.append(f"{path}: is read as one video's frames, and {listed(others)} left out")
+        for notice in notices:
             log.warning(notice)
         return Inputs([NamedVideo(path.resolve().name, path, frames)], alone=True, unreadable=[])
     if not found.videos:

@@ -4,6 +4,7 @@ What a value or a colour means is decided once for all the video's files, so tha
 frames that others are absent from.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from statm_models.util.files import errors_named, existing
+from statm_models.data.labels import MAX_SPARSE_NUMBER, VOID, are_dense, fitted
+from statm_models.data.soft_edges import hardened, is_soft
+from statm_models.util.files import content_digest, errors_named, existing
 
-VOID = 255  # the label of pixels that nobody labelled
-# Values up to this are object numbers, however few of them are used. Sparse ones above it are grey levels.
-_MAX_SPARSE_NUMBER = 32
 _MAX_COLOURS = 4096
 _LOSSLESS_FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF")
 
@@ -74,31 +74,27 @@ class MaskFiles:
         with errors_named(self._files[frame]):
             return fitted(lookup[mask.regions], height, width)
 
+    def digest(self) -> str:
+        """Of the files' bytes, and of which frames they belong to."""
+        return f"{self.frames}{content_digest(self._files[frame] for frame in self.frames)}"
+
     @cached_property
     def _numbers(self) -> dict[_Paint, int]:
         paints: set[_Paint] = set()
-        border: dict[Colour, int] = {}  # how many of the borders' pixels have each colour
+        border: Counter[Colour] = Counter()  # how many of the borders' pixels have each colour
+        black_is_drawn = False
         for file in self._files.values():
             mask = _read(file)
             paints.update(mask.paints.values())
+            black_is_drawn |= {_TRANSPARENT, _BLACK} <= {paint.colour for paint in mask.paints.values()}
             counts = np.bincount(_border(mask.regions), minlength=max(mask.paints) + 1)
             for region, paint in mask.paints.items():
-                border[paint.colour] = border.get(paint.colour, 0) + int(counts[region])
-        with errors_named(self._files[self.frames[0]].parent):
-            return _by_value(paints) or _by_colour(paints, border)
-
-
-def fitted(labels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """The labels at the frames' size. They must have the frames' proportions, give or take the rounding of a side."""
-    rows, columns = labels.shape
-    if (rows, columns) == (height, width):
-        return labels
-    rounding = 1 / min(rows, columns, height, width)
-    if abs(rows * width / (columns * height) - 1) > max(rounding, 0.01):
-        raise ValueError(
-            f"the mask is {columns}x{rows}, which is not in the proportions of the {width}x{height} frames"
-        )
-    return np.array(Image.fromarray(labels).resize((width, height), Image.Resampling.NEAREST))
+                border[paint.colour] += int(counts[region])
+        blank = {_TRANSPARENT} if black_is_drawn else {_TRANSPARENT, _BLACK}
+        backgrounds = blank.intersection(border) or {max(border, key=border.__getitem__)}
+        first = self._files[self.frames[0]]
+        with errors_named(first if len(self.frames) == 1 else first.parent):
+            return _by_value(paints) or _by_colour(paints, backgrounds)
 
 
 def _read(file: Path) -> _Mask:
@@ -158,13 +154,11 @@ def _border(regions: np.ndarray) -> np.ndarray:
 
 
 def _without_soft_edges(mask: _Mask) -> _Mask:
-    from statm_models.data.soft_edges import hardened, is_soft
-
     paints = mask.paints.values()
     are_numbers = all(
         _DAVIS_NUMBERS.get(paint.colour) == paint.value
         if paint.is_index
-        else paint.value is not None and paint.value <= _MAX_SPARSE_NUMBER and paint.colour[3] in (0, 255)
+        else paint.value is not None and paint.value <= MAX_SPARSE_NUMBER and paint.colour[3] in (0, 255)
         for paint in paints
     )
     if len(paints) < 4 or are_numbers:
@@ -193,25 +187,26 @@ def _by_value(paints: set[_Paint]) -> dict[_Paint, int] | None:
     if len({paint.value for paint in marks}) < len(marks):
         return None
     top = 65535 if max(values.values()) > VOID else VOID
-    numbers = set(values.values()) - {0, top}
-    levels = {value for paint, value in values.items() if not paint.is_index} - {0, top}
-    if max(levels, default=0) > max(_MAX_SPARSE_NUMBER, 2 * len(levels)):
+    void = {paint for paint, value in values.items() if value == top or _is_void(paint.colour)}
+    objects = {paint: value for paint, value in values.items() if value and paint not in void}
+    if not are_dense({value for paint, value in objects.items() if not paint.is_index}):
         return None
-    tops = [paint for paint, value in values.items() if value == top]
-    if not numbers and (not tops or any(_DAVIS_NUMBERS.get(paint.colour) != VOID for paint in tops)):
+    if not objects and not (void and all(_is_void(paint.colour) for paint in void)):
         return None  # with no other object, 255 is the object; and with no value at all, alpha may mark one
-    _expect_few(max(numbers, default=0))
-    return {paint: VOID if value == top else value for paint, value in values.items()}
+    if objects and all(paint.is_index for paint in objects) and not all(paint.is_index for paint in void):
+        raise ValueError("mixes palette masks with black and white ones, whose object is unknown; save all alike")
+    _expect_few(max(objects.values(), default=0))
+    return {paint: VOID if paint in void else value for paint, value in values.items()}
 
 
-def _by_colour(paints: set[_Paint], border: Mapping[Colour, int]) -> dict[_Paint, int]:
+def _is_void(colour: Colour) -> bool:
+    return _DAVIS_NUMBERS.get(colour) == VOID
+
+
+def _by_colour(paints: set[_Paint], backgrounds: set[Colour]) -> dict[_Paint, int]:
     """Each paint's label. DAVIS's colours have their numbers, and others are numbered in rising order."""
     colours = sorted({paint.colour for paint in paints})
-    if _TRANSPARENT in colours and len(colours) == 2:
-        backgrounds = {_TRANSPARENT}  # the object may be black
-    else:
-        backgrounds = {_TRANSPARENT, _BLACK}.intersection(colours) or {max(colours, key=border.__getitem__)}
-    numbers = dict.fromkeys(backgrounds, 0) | {colour: VOID for colour in colours if _DAVIS_NUMBERS.get(colour) == VOID}
+    numbers = dict.fromkeys(backgrounds, 0) | {colour: VOID for colour in colours if _is_void(colour)}
     objects = [colour for colour in colours if colour not in numbers]
     _expect_few(len(objects))
     if _are_davis_colours(objects):
@@ -223,7 +218,7 @@ def _by_colour(paints: set[_Paint], border: Mapping[Colour, int]) -> dict[_Paint
 
 def _are_davis_colours(colours: Sequence[Colour]) -> bool:
     is_grey = all(len(set(colour[:3])) == 1 for colour in colours)
-    return not is_grey and all(0 < _DAVIS_NUMBERS.get(colour, 0) <= 2 * _MAX_SPARSE_NUMBER for colour in colours)
+    return not is_grey and all(0 < _DAVIS_NUMBERS.get(colour, 0) <= 2 * MAX_SPARSE_NUMBER for colour in colours)
 
 
 def _expect_few(objects: int) -> None:

@@ -1,7 +1,6 @@
 """A user's videos and folders of frames as a training set."""
 
 import hashlib
-import math
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -9,17 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statm_models.data.clip import Clip, Crop, Videos
+from statm_models.data.augmentation import random_augmentation
+from statm_models.data.clip import Clip, ResizeMode, Videos, window_starts
 from statm_models.data.find_videos import Found, Video, find_videos
 from statm_models.data.frame_cache import cached_clip, cached_frames, digest_in_name, each_in_threads, video_digest
 from statm_models.data.released_videos import released_cache_file, released_videos, stored_bytes
 from statm_models.util.progress import log
-
-# Augmented clips step through a video by up to a hundredth of its length, so that they see things move.
-_MAX_STRIDE = 8
-_FRAMES_PER_STRIDE = 100
-# Of each side of the frame.
-_SMALLEST_CROP = 0.65
 
 
 class _Cached(NamedTuple):
@@ -39,16 +33,19 @@ class OwnVideos(Videos):
         frames: the length of a window.
         cache: the folder for the squeezed frames.
         resumes_v0_1: list the videos as version 0.1 did, to resume one of its runs.
+        mode: how frames are squeezed.
     """
 
     provides = frozenset()
 
-    def __init__(self, root: Path, size: int, frames: int, cache: Path, resumes_v0_1: bool = False) -> None:
+    def __init__(
+        self, root: Path, size: int, frames: int, cache: Path, resumes_v0_1: bool = False, mode: ResizeMode = "bilinear"
+    ) -> None:
         def decode(video: Video) -> _Cached | str:
             try:
                 if resumes_v0_1 and (file := released_cache_file(video.path, size, cache)).exists():
                     return _Cached(video.path, file, video_digest(video.path, video.frames))
-                file = cached_frames(video.path, size, cache, antialias=True, images=video.frames)
+                file = cached_frames(video.path, size, cache, antialias=True, images=video.frames, mode=mode)
             except ValueError as error:
                 return str(error)
             return _Cached(video.path, file, digest_in_name(file))
@@ -70,8 +67,7 @@ class OwnVideos(Videos):
         self._lengths = [len(np.load(file, mmap_mode="r")) for file in self._files]
         windows = []  # each one's video and first frame
         for number, length in enumerate(self._lengths):
-            last_start = max(length - frames, 0)
-            windows += [(number, min(start, last_start)) for start in range(0, length, frames)]
+            windows += [(number, start) for start in window_starts(length, frames)]
         self._windows = np.array(windows)
         self.description = f"{len(videos):,} videos, {sum(self._lengths):,} frames"
         self.fingerprint = repr([(os.path.relpath(each.video, root), stored_bytes(each.video)) for each in videos])
@@ -84,15 +80,7 @@ class OwnVideos(Videos):
         video, first = self._windows[index]
         return cached_clip(self._files[video], first + start, frames)
 
-    def read_augmented(self, index: int, frames: int, rng: np.random.Generator) -> Clip:
-        """A clip from anywhere in that window's video, with a random stride, crop and mirroring."""
+    def read_augmented(self, index: int, frames: int, wanted: Collection[str], rng: np.random.Generator) -> Clip:
         video, _ = self._windows[index]
-        length = self._lengths[video]
-        longest_stride = min(_MAX_STRIDE, math.ceil(length / _FRAMES_PER_STRIDE), length // (2 * frames))
-        stride = int(rng.integers(max(longest_stride, 1))) + 1
-        start = int(rng.integers(max(length - (frames - 1) * stride, 1)))
-        sides = rng.integers(math.ceil(_SMALLEST_CROP * self._size), self._size + 1, size=2)
-        height, width = sides.tolist()
-        top, left = rng.integers(self._size + 1 - sides).tolist()
-        clip = cached_clip(self._files[video], start, frames, stride).cropped(Crop(top, left, height, width))
-        return clip._replace(video=clip.video.flip(-1)) if rng.random() < 0.5 else clip
+        change = random_augmentation(self._lengths[video], self._size, frames, rng)
+        return change.applied(cached_clip(self._files[video], change.start, frames, change.stride))

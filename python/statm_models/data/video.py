@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from statm_models.data.clip import ResizeMode
 from statm_models.data.frame_folders import frame_files
 from statm_models.data.upright_rgb import Orientation, RgbConverter, orientation_of
 from statm_models.util.files import errors_named, existing
@@ -73,9 +74,20 @@ def count_frames(path: str | os.PathLike[str]) -> int | None:
     return promised or None
 
 
-def resize_frames(frames: Tensor, height: int, width: int, antialias: bool = True) -> Tensor:
-    """[T, 3, H, W] resized, whatever that does to the aspect ratio."""
+def resize_frames(
+    frames: Tensor, height: int, width: int, antialias: bool = True, mode: ResizeMode = "bilinear"
+) -> Tensor:
+    """[T, 3, H, W] resized, whatever that does to the aspect ratio. "bicubic" takes uint8, and is never antialiased."""
+    if mode == "bicubic":
+        return functional.interpolate(frames.float(), (height, width), mode=mode).round_().clamp_(0, 255).byte()
     return functional.interpolate(frames, (height, width), mode="bilinear", antialias=antialias)
+
+
+def model_frames(frames: Tensor, size: int, mode: ResizeMode) -> Tensor:
+    """From uint8 [T, 3, H, W] to what a tracker takes, [T, 3, size, size] in [0, 1]. `mode` is its `resize_mode`."""
+    if mode == "bilinear":
+        return resize_frames(frames, size, size) / 255
+    return functional.interpolate(frames / 255, size, mode="bicubic").clamp_(0, 1)
 
 
 def _frames(path: Path) -> Iterator[tuple[Frame, int]]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from statm_kernels.toolkit import float32_math
 from statm_models.metrics.ari import rand_index
 from statm_models.metrics.iou import matched_iou
-from statm_models.metrics.overlaps import overlaps
+from statm_models.metrics.overlaps import VOID, overlaps
 
 # SSIM's Gaussian window, and the constants that keep its two ratios finite.
 _WINDOW = 11
@@ -60,12 +60,13 @@ def predicted_ids(masks: Tensor) -> Tensor:
 def mask_scores(true_ids: Tensor, masks: Tensor) -> dict[str, Tensor]:
     """For true ids [F, H, W] and masks [F, N, H, W]: "ari", "fg_ari" and "fg_miou", each [F].
 
-    FG-mIoU divides by the largest true id, and is NaN in a frame with no foreground.
+    FG-mIoU divides by the largest true id, and is NaN in a frame with no foreground. An id of 255 is void, and a
+    frame that is all void has no scores.
     """
-    tables = overlaps(true_ids.to(masks.device), predicted_ids(masks))
+    tables = overlaps(true_ids.to(masks.device), predicted_ids(masks), true_ids != VOID)
     scores = {
-        "ari": [rand_index(table) for table in tables],
-        "fg_ari": [rand_index(table[1:]) for table in tables],
+        "ari": [rand_index(table) if table.any() else math.nan for table in tables],
+        "fg_ari": [rand_index(table[1:]) if table.any() else math.nan for table in tables],
         "fg_miou": [matched_iou(table) / (len(table) - 1) if len(table) > 1 else math.nan for table in tables],
     }
     return {name: torch.tensor(values, dtype=torch.float64) for name, values in scores.items()}

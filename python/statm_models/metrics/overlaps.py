@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 Array = Tensor | np.ndarray
+VOID = 255  # in a data set's labels, the pixels that nobody labelled
 _DENSE_LABELS = 256
 
 
@@ -46,6 +47,19 @@ def overlaps(true: Array, predicted: Array, counted: Array | None = None) -> lis
         cells = torch.bincount(columns.add(rows, alpha=width), minlength=height * width)
         tables.append(cells.view(height, width).cpu().numpy())
     return tables
+
+
+def frame_overlaps(true: Tensor, predicted: Tensor, counted: Tensor | None = None) -> np.ndarray:
+    """A table of `overlaps` for each frame of one video, [T, true labels, predicted labels], all numbered alike.
+
+    The arguments are [T, height, width]. One count serves all frames, as each would cost a GPU several syncs.
+    """
+    rows, height = _numbered(true)
+    columns, width = _numbered(predicted)
+    frames = torch.arange(len(true), device=true.device)[:, None]
+    cells = columns.add(rows, alpha=width).view(len(true), -1) + frames * (height * width)
+    cells = cells.flatten() if counted is None else cells[counted.flatten(1)]
+    return torch.bincount(cells, minlength=len(true) * height * width).view(-1, height, width).cpu().numpy()
 
 
 def _numbered(labels: Tensor) -> tuple[Tensor, int]:

@@ -5,6 +5,7 @@ import statistics
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from statm_models.metrics.ari import rand_index
 from statm_models.metrics.iou import mean_best_overlap, mean_iou
@@ -33,7 +34,7 @@ class VideoScorer:
         """Count one frame. Labels are [height, width], from 0 to 255; False in `counted` leaves a pixel out."""
         for labels in (true, predicted):
             # `overlaps` would renumber others, and differently in each frame.
-            if int(labels.min()) < 0 or int(labels.max()) > 255:
+            if labels.dtype != torch.uint8 and (int(labels.min()) < 0 or int(labels.max()) > 255):
                 raise ValueError(f"labels must lie from 0 to 255, got {int(labels.min())} to {int(labels.max())}")
         (table,) = overlaps(true[None], predicted[None], None if counted is None else counted[None])
         self.add_table(table)

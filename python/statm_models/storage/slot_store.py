@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from statm_models.data.annotated.clips import AnnotatedClips
 from statm_models.data.clevrer import Clevrer
 from statm_models.data.clip import Videos
 from statm_models.data.movi import MOVi
@@ -61,7 +62,7 @@ class Header:
 
 def video_digests(videos: Videos) -> list[str]:
     """A digest of each video's content. It is empty for built-in scenes, whose name says all."""
-    return videos.digests if isinstance(videos, Clevrer | MOVi) else [""] * len(videos)
+    return videos.digests if isinstance(videos, AnnotatedClips | Clevrer | MOVi) else [""] * len(videos)
 
 
 class SlotStore:

@@ -4,48 +4,69 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from statm_kernels.toolkit import expect_choice
 from statm_models.data.clevrer import Clevrer
-from statm_models.data.clip import Videos
-from statm_models.data.sources import data_set
-from statm_models.metrics.ari import rand_index
-from statm_models.metrics.iou import mean_iou
-from statm_models.metrics.overlaps import overlaps
+from statm_models.data.clip import ResizeMode, Videos
+from statm_models.data.sources import data_set, kind_of
+from statm_models.metrics.overlaps import frame_overlaps
+from statm_models.metrics.video_scores import VideoScorer, VideoScores
+from statm_models.tracking.evaluate_annotated import score_annotated
 from statm_models.tracking.inputs import conditioning, conditioning_fields, model_inputs
+from statm_models.tracking.protocol import model_protocol
 from statm_models.tracking.tracker import Tracker, TrackerConfig
 from statm_models.training.scoring import Batches, Scores, Session, defined_mean, map_batches
 
 _Example = dict[str, Tensor]
 
 
-class _ClipScores(NamedTuple):
-    ari: float
-    fg_ari: float
-    miou: float
-
-
 class _BatchScores(NamedTuple):
-    clips: list[_ClipScores]
+    clips: list[VideoScores]
     slots: int
     has_memory: bool
 
 
 def evaluate(
-    model: Tracker, session: Session, *, split: str = "validation", frames: int | None = None, skip_first: bool = False
+    model: Tracker,
+    session: Session,
+    *,
+    split: str | None = None,
+    frames: int | None = None,
+    skip_first: bool = False,
+    central_square: bool = False,
 ) -> Scores:
-    """ARI, FG-ARI and mIoU over the first `frames` of each video, or all. `skip_first` leaves frame 0 unscored."""
-    return score_segmentations(model, session, split, frames, skip_first, clip_frames=None)
+    """ARI, FG-ARI, mIoU, mBO and per-frame FG-ARI.
+
+    Args:
+        split: None is the validation split.
+        frames: score only the first so many of each video.
+        skip_first: leave frame 0 unscored.
+        central_square: on real videos, see and score only that, at the model's size, as SlotContrast's authors do.
+    """
+    return score_segmentations(
+        model, session, split, frames, skip_first, clip_frames=None, central_square=central_square
+    )
 
 
 def score_segmentations(
-    model: Tracker, session: Session, split: str, frames: int | None, skip_first: bool, clip_frames: int | None
+    model: Tracker,
+    session: Session,
+    split: str | None,
+    frames: int | None,
+    skip_first: bool,
+    clip_frames: int | None,
+    central_square: bool = False,
 ) -> Scores:
     """As `evaluate`, with the model started afresh every `clip_frames` frames. None is once for each video."""
+    if kind_of(session.data) == "annotated":
+        return score_annotated(model, session, split, frames, skip_first, clip_frames, central_square)
+    if central_square:
+        raise ValueError("central_square applies only to the layouts of DAVIS, YouTube-VOS and YouTube-VIS")
     config = model.config
-    videos = data_set(session.data, split, config.size)
+    videos = data_set(session.data, split or "validation", config.size)
     if isinstance(videos, Clevrer):
         raise ValueError(
             "CLEVRER's masks have no identities across frames, so only its own extractors are scored on it"
@@ -67,18 +88,18 @@ def score_segmentations(
         # Which objects the model was conditioned on. Slot 0, like row 0 of a table, is the background.
         shown = ~tracks.state.absent[:, 1:].cpu().numpy() if config.conditioned else [None] * len(true)
         clips = [
-            _ClipScores(ari=rand_index(table), fg_ari=rand_index(table[1:]), miou=mean_iou(table, objects))
-            for table, objects in zip(overlaps(true, predicted, counted), shown, strict=True)
+            _clip_scores(true[clip], predicted[clip], None if counted is None else counted[clip], objects)
+            for clip, objects in enumerate(shown)
         ]
         return _BatchScores(clips, slots=tracks.slots.shape[2], has_memory=tracks.state.memory is not None)
 
     batch_size = session.batch_size or (32 if session.device.type == "cuda" else 4)
-    read = partial(_clips_of_video, videos, config, frames, clip_frames)
+    read = partial(_clips_of_video, videos, config, model.resize_mode, frames, clip_frames)
     batches = Batches(range(len(videos)), read, _collate, batch_size)
     results = map_batches(score, batches, device=session.device, workers=session.workers)
 
     clips = [clip for result in results for clip in result.clips]
-    metrics = {name: defined_mean(getattr(clip, name) for clip in clips) for name in _ClipScores._fields}
+    metrics = {name: defined_mean(getattr(clip, name) for clip in clips) for name in VideoScores._fields}
     clips_per_video = frames // clip_frames
     pooled = "each video" if clips_per_video == 1 else f"each of a video's {clips_per_video} clips, which start afresh"
     matching = "those with a hint, each against its own slot" if config.conditioned else "best matching"
@@ -91,19 +112,17 @@ def score_segmentations(
     return Scores({"videos": len(clips) // clips_per_video}, metrics, protocol)
 
 
-def model_protocol(config: TrackerConfig, slots: int, has_memory: bool) -> dict[str, object]:
-    """The settings of a tracker that its scores depend on."""
-    return {
-        "size": config.size,
-        "first_slots": config.first_slots,
-        "slots": slots,
-        "capacity": (config.capacity or "unlimited") if has_memory else "no memory",
-        "iterations": config.iterations,
-    }
+def _clip_scores(true: Tensor, predicted: Tensor, counted: Tensor | None, hinted: np.ndarray | None) -> VideoScores:
+    scorer = VideoScorer()
+    for table in frame_overlaps(true, predicted, counted):
+        scorer.add_table(table)
+    return scorer.scores(hinted)
 
 
-def _clips_of_video(videos: Videos, config: TrackerConfig, frames: int, clip_frames: int, index: int) -> list[_Example]:
-    whole = videos.read(index, frames, conditioning_fields(config) | {"labels"}).resized(config.size)
+def _clips_of_video(
+    videos: Videos, config: TrackerConfig, resize_mode: ResizeMode, frames: int, clip_frames: int, index: int
+) -> list[_Example]:
+    whole = videos.read(index, frames, conditioning_fields(config) | {"labels"}).resized(config.size, resize_mode)
     examples = []
     for start in range(0, frames, clip_frames):
         clip = whole.between(start, start + clip_frames)

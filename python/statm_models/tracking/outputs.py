@@ -1,23 +1,27 @@
 """The files of a segmented video: an overlay, masks, arrays such as the slots, and a summary."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from statm_models.data.inputs_to_segment import Inputs, NamedVideo
 from statm_models.data.video import Frame
 from statm_models.data.video_writer import video_writer
-from statm_models.util.files import GrowingArray
+from statm_models.util.files import GrowingArray, atomic, expect_free, remove
 from statm_models.util.pictures import palette
+from statm_models.util.progress import log
 
 FORMAT_VERSION = 1
 MAX_SLOTS = 255  # labels are written as bytes
+_ANNOTATIONS = "Annotations"
+_VIDEOS = "videos"
 
 
 class Destination(NamedTuple):
@@ -29,14 +33,60 @@ class Destination(NamedTuple):
     frames: Sequence[Path] | None  # that the annotations are named after; None for a video file
 
 
+def expect_few_slots(slots: int) -> None:
+    """Raise unless a byte can tell so many slots and the background apart."""
+    if slots > MAX_SLOTS:
+        raise ValueError(f"{slots:,} slots exceed the limit of {MAX_SLOTS}, as masks hold a byte for each pixel")
+
+
+def write_segmentations(
+    inputs: Inputs, out: Path, segment_one: Callable[[NamedVideo, Destination], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Make the new folder `out`, and return its summary. One of several videos that fails is named, and left out.
+
+    Args:
+        segment_one: writes a video's files through a `segmentation_writer`, and returns what `summarize` gave.
+    """
+    expect_free(out)
+    with atomic(out) as partial:
+        if inputs.alone:
+            (video,) = inputs.videos
+            summary = segment_one(video, destination(partial, video.name, video.frames, alone=True))
+        else:
+            summary = _write_several(inputs, partial, segment_one)
+    return {"folder": str(out), **summary}
+
+
+def _write_several(
+    inputs: Inputs, out: Path, segment_one: Callable[[NamedVideo, Destination], Mapping[str, Any]]
+) -> dict[str, object]:
+    summaries = {}
+    faults = list(inputs.unreadable)
+    for video in inputs.videos:
+        try:
+            summaries[video.name] = segment_one(video, destination(out, video.name, video.frames, alone=False))
+        except ValueError as error:
+            faults.append(str(error))
+            remove(out / _ANNOTATIONS / video.name)
+            remove(out / _VIDEOS / video.name)
+    named = "; ".join(list(dict.fromkeys(faults))[:10])
+    if not summaries:
+        raise ValueError(named)
+    if faults:
+        log.warning(f"left out {len(faults):,} of {len(faults) + len(summaries):,} videos: {named}")
+    frames = sum(summary["frames"] for summary in summaries.values())
+    slots = max(summary["slots"] for summary in summaries.values())
+    return write_summary(out, {"videos": list(summaries), "frames": frames, "slots": slots, "skipped": faults})
+
+
 def destination(out: Path, name: str, frames: Sequence[Path] | None, alone: bool) -> Destination:
     """The places in the folder `out` for the video of that name, which is `alone` or one of several."""
-    annotations = out / "Annotations" / name
+    annotations = out / _ANNOTATIONS / name
     if frames is not None and len({frame.stem for frame in frames}) < len(frames):
         raise ValueError(f"{frames[0].parent}: several frames have one name, so their masks would replace each other")
     if alone:
         return Destination(out, out / "masks", None if frames is None else annotations, frames)
-    return Destination(out / "videos" / name, None, annotations, frames)
+    return Destination(out / _VIDEOS / name, None, annotations, frames)
 
 
 def write_summary(folder: Path, summary: Mapping[str, object]) -> dict[str, object]:
@@ -50,8 +100,7 @@ class SegmentationWriter:
     """Appends to one video's files. `segmentation_writer` makes one."""
 
     def __init__(self, to: Destination, slots: int, objects: Sequence[int] | None, stack: ExitStack) -> None:
-        if slots > MAX_SLOTS:
-            raise ValueError(f"{slots:,} slots exceed the limit of {MAX_SLOTS}, as masks hold a byte for each pixel")
+        expect_few_slots(slots)
         for folder in (to.folder, to.masks, to.annotations):
             if folder is not None:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import Field, replace
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from statm_kernels import STATM, RingMemory, SlotAttention
+from statm_models.data.clip import ResizeMode
 
 # Bicubic resizing leaves [0, 1] a little; 0 to 255, or a normalised video, leaves it by far.
 _OVERSHOOT = 0.5
@@ -133,7 +134,7 @@ class Tracker(nn.Module, Generic[ConfigT]):
     # Whether masks are the corrector's attention, which `track` then always returns.
     masks_are_attention = False
     # How frames are brought to the model's size. "bicubic" is never antialiased, as in SlotContrast.
-    resize_mode: Literal["bilinear", "bicubic"] = "bilinear"
+    resize_mode: ResizeMode = "bilinear"
 
     def __init__(self, config: ConfigT) -> None:
         super().__init__()

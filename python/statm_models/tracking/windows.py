@@ -1,13 +1,12 @@
 """Training examples for trackers, and pictures of how they fare."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
-from statm_models.data.clip import Clip, Videos, random_crop
-from statm_models.data.own_videos import OwnVideos
+from statm_models.data.clip import Clip, ResizeMode, Videos, random_crop
 from statm_models.tracking.inputs import conditioning, conditioning_fields, expect_provided, model_inputs
 from statm_models.tracking.tracker import Tracker, TrackerConfig, expect_pixel_range
 from statm_models.training.task import Examples
@@ -27,7 +26,8 @@ class Windows(Examples[dict[str, Tensor]]):
     targets: Sequence[str] = ()
     crop: bool = False
     chosen: Sequence[tuple[int, int]] | None = None  # (video, first frame)
-    augment: bool = False  # for `OwnVideos`
+    augment: bool = False  # for real videos
+    resize_mode: ResizeMode = field(default="bilinear", kw_only=True)
 
     def __post_init__(self) -> None:
         self.description = self.videos.description
@@ -43,14 +43,13 @@ class Windows(Examples[dict[str, Tensor]]):
         clip = self._read(index, rng)
         if self.crop:
             clip = clip.cropped(random_crop(clip.video.shape[2], clip.video.shape[3], rng))
-        clip = clip.resized(self.config.size)
+        clip = clip.resized(self.config.size, self.resize_mode)
         expect_pixel_range(clip.video)
         return model_inputs(clip, self.config) | {name: clip.target(name) for name in self.targets}
 
     def _read(self, index: int, rng: np.random.Generator) -> Clip:
         if self.augment:
-            assert isinstance(self.videos, OwnVideos)
-            return self.videos.read_augmented(index, self.frames, rng)
+            return self.videos.read_augmented(index, self.frames, self._wanted, rng)
         starts = self.videos.starts(self.frames)
         if self.chosen is None:
             return self.videos.read(index, self.frames, self._wanted, starts[rng.integers(len(starts))])

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from statm_models.families.savi.config import SAViConfig
+
 Image = pytest.importorskip("PIL.Image")
 pytest.importorskip("scipy")
 from PIL import ImageFilter  # noqa: E402
 
-from statm_models.tracking.first_masks import read_masks  # noqa: E402
+from statm_models.tracking.first_masks import entrances, read_first_masks  # noqa: E402
 
 SIZE = 64
 LABELS = np.zeros((SIZE, SIZE), np.uint8)
@@ -16,7 +18,7 @@ LABELS[6:26, 6:30] = 1
 LABELS[34:58, 30:56] = 2
 WITH_VOID = LABELS.copy()
 WITH_VOID[26:29, 6:30] = 3
-BLACK, WHITE, GREEN, RED, VOID = (0, 0, 0), (255, 255, 255), (0, 128, 0), (128, 0, 0), (224, 224, 192)
+BLACK, WHITE, GREEN, RED, VOID = (0, 0, 0), (255, 255, 255), (0, 200, 0), (200, 0, 0), (224, 224, 192)
 
 
 def painted(values, labels=LABELS, dtype=np.uint8):
@@ -28,6 +30,11 @@ def with_palette(indices, colours, labels=LABELS):
     palette[indices] = colours
     image.putpalette(palette.tobytes())
     return image
+
+
+def read_masks(path, height, width, size):
+    config = SAViConfig(first_slots="masks", size=size)
+    return entrances(read_first_masks(path, height, width, size), config).by_frame[0]["masks"][0]
 
 
 def read(image, folder, size=SIZE, **options):
@@ -53,6 +60,7 @@ FORMS = {
     "dark grey levels": painted([0, 38, 75]),
     "colours": painted([BLACK, GREEN, RED]),
     "colours and void": painted([BLACK, GREEN, RED, VOID], WITH_VOID),
+    "DAVIS's colours": painted([BLACK, (128, 0, 0), (0, 128, 0), VOID], WITH_VOID),
     "colours on white": painted([WHITE, GREEN, RED]),
     "colours on nothing": painted([(*WHITE, 0), (*BLACK, 255), (*RED, 255)]),
 }
@@ -120,7 +128,7 @@ def test_bad_masks_are_named(tmp_path):
         read(painted([0, 0, 0]), tmp_path)
     with pytest.raises(ValueError, match="is JPEG"):
         read(FORMS["numbers"], tmp_path, format="JPEG")
-    with pytest.raises(ValueError, match="288 objects exceed the limit of 255"):
+    with pytest.raises(ValueError, match="288 objects exceed the limit of 254"):
         read(Image.fromarray(np.arange(289, dtype=np.uint16).reshape(17, 17).repeat(4, 0).repeat(4, 1) * 3), tmp_path)
     FORMS["numbers"].save(path := tmp_path / "mask.png")
     with pytest.raises(ValueError, match="is 64x64, but the video's frames are 96x64"):

@@ -23,6 +23,9 @@ class Annotations(Protocol):
     def labels(self, frame: int, height: int, width: int) -> np.ndarray:
         """uint8 [height, width], for one of `frames`."""
 
+    def digest(self) -> str:
+        """Changes if the masks do."""
+
 
 @dataclass(frozen=True)
 class AnnotatedVideo:
@@ -42,12 +45,17 @@ class AnnotatedVideo:
     @cached_property
     def size(self) -> tuple[int, int]:
         """The frames' (height, width)."""
-        _, height, width = next(self.iter_frames()).pixels.shape
+        _, height, width = next(iter_images(self.frames)).pixels.shape
         return height, width
 
     def iter_frames(self, start: int = 0, stop: int | None = None) -> Iterator[Frame]:
         """Those frames, one at a time."""
-        return iter_images(self.frames[start:stop])
+        files = self.frames[start:stop]
+        for file, frame in zip(files, iter_images(files), strict=True):
+            _, height, width = frame.pixels.shape
+            if (height, width) != self.size:
+                raise ValueError(f"{file}: is {width}x{height}, but the first frame is {self.size[1]}x{self.size[0]}")
+            yield frame
 
     def labels(self, frame: int) -> Tensor | None:
         """uint8 [height, width]: 0 is the background, k object k and 255 void. None if that frame has no mask."""

@@ -14,8 +14,8 @@ import numpy as np
 from statm_models.data.annotated.coco_masks import Segmentation, decode
 from statm_models.data.annotated.video import WHOLE, AnnotatedVideo, Split, SplitReaders
 from statm_models.data.frame_folders import visible_files, visible_folders
-from statm_models.data.mask_files import VOID, fitted
-from statm_models.util.files import errors_named
+from statm_models.data.labels import VOID, fitted
+from statm_models.util.files import content_digest, errors_named
 from statm_models.util.progress import log
 
 # The official validation set has no public labels, so the field validates on the training set's last videos.
@@ -39,6 +39,7 @@ class _Tracks:
     """A video's annotations. Objects are numbered in the file's order."""
 
     source: str
+    file_digest: str
     tracks: list[_Track]
     frames: range
     size: tuple[int, int] | None  # the (height, width) that the masks are drawn at, if stated
@@ -56,6 +57,10 @@ class _Tracks:
             labels[mask] = number
         with errors_named(self.source):
             return fitted(labels, height, width)
+
+    def digest(self) -> str:
+        """That of the whole file."""
+        return self.file_digest
 
     @cached_property
     def _numbers(self) -> list[int]:
@@ -79,12 +84,12 @@ def ytvis_splits(root: Path) -> SplitReaders:
         by_split.pop(WHOLE, None)  # such as a model's results
     readers: SplitReaders = {split: partial(_read_only, files) for split, files in by_split.items()}
     validation = [file for split in ("validation", "val", "valid") for file in by_split.get(split, [])]
-    if "train" in readers and not any(map(_has_labels, validation)):
-        readers["train"] = partial(_training_part, by_split["train"])
-        readers["validation"] = partial(_held_out_part, by_split["train"])
-        if validation:
-            readers.pop("val", None)
-            readers["valid"] = partial(_read_only, validation)
+    if "train" in readers:
+        readers.pop("val", None)
+        readers["train"] = partial(_training_part, by_split["train"], validation)
+        readers["validation"] = partial(_validation_part, by_split["train"], validation)
+    if validation:
+        readers["valid"] = partial(_read_only, validation)
     return readers
 
 
@@ -114,9 +119,9 @@ def _is_labelled(content: Mapping[str, Any]) -> bool:
     return any(any(each.get("segmentations") or ()) for each in content.get("annotations") or ())
 
 
-def _training_part(files: Sequence[Path]) -> Split:
+def _training_part(files: Sequence[Path], validation: Sequence[Path]) -> Split:
     description, videos = _read_only(files)
-    if len(videos) <= HELD_OUT:
+    if len(videos) <= HELD_OUT or any(map(_has_labels, validation)):
         return Split(description, videos)
     log.warning(
         f"{files[0]}: its last {HELD_OUT} videos of {len(videos):,} are kept for validation, as no validation file "
@@ -125,7 +130,9 @@ def _training_part(files: Sequence[Path]) -> Split:
     return Split(f"{description} less its last {HELD_OUT}", videos[:-HELD_OUT])
 
 
-def _held_out_part(files: Sequence[Path]) -> Split:
+def _validation_part(files: Sequence[Path], validation: Sequence[Path]) -> Split:
+    if any(map(_has_labels, validation)):
+        return _read_only(validation)
     description, videos = _read_only(files)
     if len(videos) <= HELD_OUT:
         raise ValueError(
@@ -169,10 +176,19 @@ def _read(file: Path) -> Split:
             tracks[entry["video_id"]].append(_Track(entry["segmentations"], bool(entry.get("iscrowd"))))
         images = _images_folder(file, _frame_names(content["videos"][0])[0])
         names = _video_names(content["videos"])
-        videos = [
-            _video(f"{file}: video {name}", name, entry, images, tracks[entry["id"]] if labelled else None)
-            for name, entry in zip(names, content["videos"], strict=True)
-        ]
+        digest = content_digest([file])
+        videos = []
+        for name, entry in zip(names, content["videos"], strict=True):
+            frames = _frame_files(entry, images)
+            _expect_fitting(tracks[entry["id"]], name, len(frames))
+            annotations = _Tracks(
+                source=f"{file}: video {name}",
+                file_digest=digest,
+                tracks=tracks[entry["id"]],
+                frames=range(len(frames) if labelled else 0),
+                size=_stated_size(entry, name),
+            )
+            videos.append(AnnotatedVideo(name, frames, annotations))
     return Split("/".join(file.resolve().parts[-2:]), videos)
 
 
@@ -205,19 +221,26 @@ def _images_folder(file: Path, frame: PurePosixPath) -> Path:
     raise ValueError(f"its first frame, {frame}, is in none of {', '.join(map(str, dict.fromkeys(candidates)))}")
 
 
-def _video(
-    source: str, name: str, entry: Mapping[str, Any], images: Path, tracks: list[_Track] | None
-) -> AnnotatedVideo:
+def _frame_files(entry: Mapping[str, Any], images: Path) -> list[Path]:
     frames = [images / frame for frame in _frame_names(entry)]
     if missing := [frame for frame in frames if not frame.is_file()]:
         raise ValueError(f"the frame {missing[0]} is missing")
-    for track in tracks or ():
-        if len(track.masks) != len(frames):
-            raise ValueError(f"video {name} has {len(frames)} frames, but an object has {len(track.masks)} masks")
-    if (objects := sum(not track.is_crowd for track in tracks or ())) >= VOID:
+    return frames
+
+
+def _expect_fitting(tracks: Sequence[_Track], name: str, frames: int) -> None:
+    for track in tracks:
+        if len(track.masks) != frames:
+            raise ValueError(f"video {name} has {frames} frames, but one of its objects has {len(track.masks)} masks")
+    if (objects := sum(not track.is_crowd for track in tracks)) >= VOID:
         raise ValueError(f"the {objects:,} objects of video {name} exceed the limit of {VOID - 1}")
-    size = (int(entry["height"]), int(entry["width"])) if "height" in entry else None
-    if size is not None and (min(size) < 1 or size[0] * size[1] > _MAX_PIXELS):
-        raise ValueError(f"video {name} is {size[1]}x{size[0]}, and must have 1 to {_MAX_PIXELS:,} pixels")
-    annotated = range(0 if tracks is None else len(frames))
-    return AnnotatedVideo(name, frames, _Tracks(source, tracks or [], annotated, size))
+
+
+def _stated_size(entry: Mapping[str, Any], name: str) -> tuple[int, int] | None:
+    if "height" not in entry:
+        return None
+    height = int(entry["height"])
+    width = int(entry["width"])
+    if min(height, width) < 1 or height * width > _MAX_PIXELS:
+        raise ValueError(f"video {name} is {width}x{height}, and must have 1 to {_MAX_PIXELS:,} pixels")
+    return height, width

@@ -76,7 +76,7 @@ class StoredClips(Examples[dict[str, Tensor]]):
         self._length = config.capacity + horizon
         self._size = config.size or 64
         model.expect_slots_of(load_model(Path(slots)), slots)
-        self._videos = data_set(data, split, self._size, cache if wanted else None)
+        self._videos = data_set(data, split, self._size, cache if wanted else None, self._store.header.observed)
         rows = self._store.rows(split)
         self._store.expect_videos(split, self._videos)
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from statm_kernels.toolkit import expect_choice
 from statm_models.data.clip import Clip, Videos
-from statm_models.data.sources import data_set
+from statm_models.data.sources import data_set, kind_of
 from statm_models.families.extractor.model import Extractor
 from statm_models.metrics.frames import image_scores, mask_scores
-from statm_models.tracking.evaluate import model_protocol
+from statm_models.tracking.evaluate import score_segmentations
+from statm_models.tracking.protocol import model_protocol
 from statm_models.training.scoring import Batches, Scores, Session, defined_mean, map_batches
 
 
@@ -21,8 +22,14 @@ class _VideoScores(NamedTuple):
     has_memory: bool
 
 
-def evaluate(model: Extractor, session: Session, *, split: str = "validation", frames: int | None = None) -> Scores:
-    """The scores of the reconstructed frames and of the masks, over the first `frames` of each video, or all."""
+def evaluate(model: Extractor, session: Session, *, split: str | None = None, frames: int | None = None) -> Scores:
+    """The scores of the reconstructed frames and of the masks, over the first `frames` of each video, or all.
+
+    On annotated real videos it is scored as every tracker is.
+    """
+    if kind_of(session.data) == "annotated":
+        return score_segmentations(model, session, split, frames, skip_first=False, clip_frames=None)
+    split = split or "validation"
     config = model.config
     videos = data_set(session.data, split, config.size)
     frames = videos.frames if frames is None else frames

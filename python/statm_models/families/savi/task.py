@@ -22,6 +22,7 @@ from statm_models.training.soap import Soap, soap_schedule
 from statm_models.training.task import Task, TaskContext
 
 _EARLY_SHARE = 0.6
+_REAL_VIDEO = ("own", "annotated")
 # Augmented clips are cropped from frames that are this much larger than the model's, so that they stay sharp.
 _OVERSAMPLING = 1.5
 
@@ -85,16 +86,21 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
         kind = kind_of(context.data)
         if kind in ("shapes", "movi"):
             return {"targets": ("flow",)} if kind == "shapes" and "depth" in config.targets else {}
-        defaults: dict[str, object] = {"targets": ("rgb",), "first_slots": "learned"}
-        if kind == "own" and config.decoder == "pixel":
-            defaults |= {"slots": 10, "emphasize_hue": True, "frames": 4, "augment": True}
-            if config.first_slots not in ("noise", "gaussian"):
+        defaults: dict[str, object] = {"targets": ("rgb",)}
+        conditioned = kind == "annotated" and config.conditioned  # its masks give the first boxes
+        if kind != "annotated":
+            defaults["first_slots"] = "learned"
+        if kind in _REAL_VIDEO and config.decoder == "pixel":
+            defaults |= {"emphasize_hue": True, "frames": 4, "augment": True}
+            if not conditioned:
+                defaults["slots"] = 10
+            if not conditioned and config.first_slots not in ("noise", "gaussian"):
                 defaults["anchor"] = 0.5
         return defaults
 
     @classmethod
     def unused(cls, config: SAViConfig, settings: SAViSettings, data: str, from_weights: bool) -> dict[str, str]:
-        unused = {} if kind_of(data) == "own" else {"augment": "it is for your own videos; data sets have crop"}
+        unused = {} if kind_of(data) in _REAL_VIDEO else {"augment": "it is for your own videos; data sets have crop"}
         if settings.early_frames is not None and settings.early_frames >= settings.frames:
             unused["early_frames"] = f"clips have only frames={settings.frames}"
         return unused
