@@ -3,6 +3,7 @@
 Shapes: B batch, T frames, L memory entries, N slots, D slot size, H heads, E head_dim.
 """
 
+from statm_kernels.adapt.accelerate import accelerate
 from statm_kernels.adapt.add_memory import add_memory
 from statm_kernels.adapt.explain import explain
 from statm_kernels.layers.broadcast_decoder import BroadcastDecoder
@@ -29,6 +30,7 @@ __all__ = [
     "SlotAttention",
     "StatefulPredictor",
     "TimeSpaceAttention",
+    "accelerate",
     "add_memory",
     "explain",
     "ragged_attention",

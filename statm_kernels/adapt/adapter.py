@@ -6,6 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from statm_kernels.runtime import paths
+from statm_kernels.runtime.backend import warn_once
+
 # Two, so that a module in which samples interact shows it.
 PROOF_SAMPLES = 2
 
@@ -78,3 +81,9 @@ class Adapter(ABC):
         """A part of a real call that is cheap to prove on. By default, its first samples."""
         batch = max((len(x) for x in call.tensors() if x.ndim > 1), default=0)
         return call.map_tensors(lambda x: x[:PROOF_SAMPLES] if x.ndim and len(x) == batch else x)
+
+
+def say_slower(module: nn.Module, reason: str) -> None:
+    """Tell `explain` that an accelerated module runs its own code in this call, and warn of it once."""
+    paths.note(module, "its own code", reason)
+    warn_once(f"the accelerated {type(module).__name__} is running its own, slower code: {reason}")

@@ -8,10 +8,28 @@ a number to a whole row of the weight adds a constant to that row's output. With
     offset = (W @ (h - shift * g) + b) / (C * shift)
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+
+class _Norm(Protocol):
+    """An `nn.LayerNorm`, or only its tensors."""
+
+    @property
+    def weight(self) -> Tensor | None: ...
+    @property
+    def bias(self) -> Tensor | None: ...
+
+
+class _Projection(Protocol):
+    """An `nn.Linear`, or only its tensors."""
+
+    @property
+    def weight(self) -> Tensor: ...
+    @property
+    def bias(self) -> Tensor | None: ...
 
 
 class FoldedProjections(NamedTuple):
@@ -23,9 +41,9 @@ class FoldedProjections(NamedTuple):
     value: Tensor  # [E, C]
 
 
-def fold_projections(norm: nn.LayerNorm, key: nn.Linear, value: nn.Linear) -> FoldedProjections:
+def fold_projections(norm: _Norm, key: _Projection, value: _Projection) -> FoldedProjections:
     """Read these unmodified layers. Gradients flow back to their parameters."""
-    channels = key.in_features
+    channels = key.weight.shape[1]
     norm_weight = key.weight.new_ones(channels) if norm.weight is None else norm.weight
     norm_bias = key.weight.new_zeros(channels) if norm.bias is None else norm.bias
     if key.bias is None and value.bias is None:
@@ -38,9 +56,9 @@ def fold_projections(norm: nn.LayerNorm, key: nn.Linear, value: nn.Linear) -> Fo
     share = 1 / (channels * shift)
     offset = torch.addmv(bias, weight, norm_bias.sub(norm_weight, alpha=shift), beta=share, alpha=share)
     folded = torch.addcmul(offset[:, None], weight, norm_weight)
-    folded_key, folded_value = folded.split([key.out_features, value.out_features])
+    folded_key, folded_value = folded.split([len(key.weight), len(value.weight)])
     return FoldedProjections(weight.new_ones(channels), weight.new_full([channels], shift), folded_key, folded_value)
 
 
-def _bias_or_zeros(layer: nn.Linear) -> Tensor:
-    return layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+def _bias_or_zeros(layer: _Projection) -> Tensor:
+    return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias

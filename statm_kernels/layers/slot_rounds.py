@@ -127,13 +127,17 @@ def _why_not_folded(parts: SlotParts, settings: SlotSettings, slots: Tensor, fea
     feature_dim = features.shape[-1]
     if feature_dim > MAX_WIDTH:
         return f"its features are wider than {MAX_WIDTH}"
-    if slots.is_cpu and feature_dim > _WIDE_FEATURES:
-        queries = settings.iterations * slots.shape[1]
-        folded_cost = _FOLDED_COST * queries * feature_dim
-        projected_cost = (feature_dim + queries) * parts.query.out_features
-        if folded_cost > projected_cost:
-            return "this many slots and iterations cost more than projecting the features once"
+    queries = settings.iterations * slots.shape[1]
+    if not folding_is_cheaper(queries, feature_dim, parts.query.out_features, on_cpu=slots.is_cpu):
+        return "this many slots and iterations cost more than projecting the features once"
     return None
+
+
+def folding_is_cheaper(queries: int, feature_dim: int, key_dim: int, *, on_cpu: bool) -> bool:
+    """Whether this many `queries`, over all rounds, cost less than forming keys and values first."""
+    if not on_cpu or feature_dim <= _WIDE_FEATURES:
+        return True
+    return _FOLDED_COST * queries * feature_dim <= (feature_dim + queries) * key_dim
 
 
 def _fits_fused_round(parts: SlotParts) -> bool:

@@ -1,0 +1,142 @@
+"""Runs anyone's slot attention on our kernel, without forming its keys and values.
+
+The module's own `forward` still runs, so its loop, GRU, sampling and outputs are whatever it says. Only the layers that
+take its features are given deferred tensors, which `slot_rules` follows from there to the weighted mean.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, say_slower
+from statm_kernels.adapt.deferred import Scope
+from statm_kernels.adapt.slot_rules import RULES
+from statm_kernels.adapt.slot_terms import Epsilon, Features, Projected, Rounds
+from statm_kernels.layers.slot_rounds import folding_is_cheaper
+from statm_kernels.runtime import paths
+
+_NO_ROUND = "it takes no mean of projected features, weighted by a softmax over slots"
+
+
+class _Outcome(NamedTuple):
+    """Of one call with deferred features."""
+
+    output: Any
+    rounds: Rounds
+    obstacle: str | None  # why keys or values were formed after all
+
+
+@dataclass(frozen=True)
+class FoldedAttention(Replacement):
+    """The module's own code, with its attention on our kernel.
+
+    Attributes:
+        entries: the names of the layers that take the features: their norm, or else their projections.
+        needs_masks, epsilon: as in the call that it was found in; see `Rounds`.
+    """
+
+    entries: tuple[str, ...]
+    needs_masks: bool = False
+    epsilon: Epsilon = Epsilon()  # noqa: RUF009, since it is immutable
+
+    @property
+    def summary(self) -> str:
+        return "attention runs as one kernel, and keys and values are never formed"
+
+    def __call__(self, module: nn.Module, original: Callable[..., Any], call: Call) -> Any:
+        outcome = self.run(module, original, call)
+        if outcome.obstacle is None:
+            paths.note(module, "folded")
+        else:
+            say_slower(module, outcome.obstacle)
+        return outcome.output
+
+    def run(self, module: nn.Module, original: Callable[..., Any], call: Call) -> _Outcome:
+        """Call `original`, and see how far the kernel got."""
+        rounds = Rounds(self.needs_masks, self.epsilon)
+        scope = Scope(RULES, call.tensors()[0].device)
+        thread = threading.get_ident()
+        sources: dict[int, Features] = {}
+
+        def defer_features(layer: nn.Module, args: tuple) -> tuple | None:
+            x = args[0] if args else None
+            # DataParallel's replicas share their hooks.
+            if threading.get_ident() != thread or type(x) is not Tensor or x.ndim < 3 or x.device != scope.device:
+                return None
+            features = sources.setdefault(id(x), Features(x, rounds))
+            return scope.leaf(x, Projected(features)), *args[1:]
+
+        with scope, ExitStack() as hooks:
+            for name in self.entries:
+                hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(defer_features))
+            output = original(*call.args, **call.kwargs)
+        causes = (cause for term, cause in scope.computed if isinstance(term, Projected) and term.projection)
+        return _Outcome(output, rounds, next(causes, None if rounds.workload else _NO_ROUND))
+
+
+class SlotAttentionAdapter(Adapter):
+    """Recognises slot attention by the ops that it runs."""
+
+    kind = "slot attention"
+    runs_original = True
+
+    def resembles(self, module: nn.Module) -> bool:
+        """Linear layers beside a recurrent cell, or three of them beside a norm. Not a model that holds such a module."""
+        return _has_the_parts(module) and not any(_has_a_cell(x) and _has_the_parts(x) for x in module.children())
+
+    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
+        obstacles = []
+        for entries in _possible_entries(module, call):
+            call = call.map_tensors(Tensor.clone)
+            _, rounds, obstacle = FoldedAttention(entries).run(module, module.forward, call)
+            if obstacle is None:
+                assert rounds.workload is not None
+                if not folding_is_cheaper(*rounds.workload, on_cpu=call.tensors()[0].is_cpu):
+                    raise LeftAloneError("this many slots and iterations cost more than projecting the features once")
+                return FoldedAttention(entries, rounds.needs_masks, rounds.epsilon)
+            obstacles.append(obstacle)
+        if not _has_a_cell(module):  # most likely ordinary attention
+            return None
+        raise LeftAloneError(f"{obstacles[0]}, which the kernel does not do" if obstacles else _NO_ROUND)
+
+
+def _near_layers(module: nn.Module) -> list[nn.Module]:
+    """Its children and theirs, which takes in a projection inside a Sequential or a wrapper."""
+    return [layer for child in module.children() for layer in (child, *child.children())]
+
+
+def _has_a_cell(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.RNNCellBase | nn.GRU) for layer in module.children())
+
+
+def _has_the_parts(module: nn.Module) -> bool:
+    if _has_a_cell(module):
+        return sum(isinstance(layer, nn.Linear) for layer in _near_layers(module)) >= 2
+    children = list(module.children())
+    linears = sum(isinstance(layer, nn.Linear) for layer in children)
+    norms = sum(isinstance(layer, nn.LayerNorm) for layer in children)
+    return linears >= 3 and norms >= 1
+
+
+def _possible_entries(module: nn.Module, call: Call) -> Iterator[tuple[str, ...]]:
+    """Groups of layers that may take the features, the largest input first, and a norm before the layers it feeds."""
+    takers: dict[int, list[str]] = {}
+    inputs: dict[int, Tensor] = {}
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.LayerNorm | nn.Linear)}
+
+    def record(layer: nn.Module, args: tuple) -> None:
+        if args and args[0].ndim >= 3:
+            inputs[id(args[0])] = args[0]
+            takers.setdefault(id(args[0]), []).append(names[layer])
+
+    with ExitStack() as hooks:
+        for layer in names:
+            hooks.enter_context(layer.register_forward_pre_hook(record))
+        call = call.map_tensors(Tensor.clone)
+        module.forward(*call.args, **call.kwargs)
+    by_positions = sorted(inputs, key=lambda key: -inputs[key].shape[:-1].numel())
+    return iter(dict.fromkeys(tuple(dict.fromkeys(takers[key])) for key in by_positions))

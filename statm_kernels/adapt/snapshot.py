@@ -1,0 +1,73 @@
+"""Puts back what running a model disturbs."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from statm_kernels.adapt.signature import BOOKKEEPING
+
+
+@contextmanager
+def random_streams_kept(devices: Iterable[torch.device]) -> Iterator[None]:
+    """A context after which the generators of Python, NumPy, the CPU and these `devices` are as they were."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in set(devices):
+            if device.type not in ("cpu", "meta"):
+                generators = torch.get_device_module(device)
+                stack.callback(generators.set_rng_state, generators.get_rng_state(device), device)
+        yield
+
+
+@contextmanager
+def model_kept(model: nn.Module) -> Iterator[None]:
+    """A context after which the gradients, buffers, modes and attributes of `model`, and all generators, are as before.
+
+    Within it, the parameters start without gradients.
+    """
+    parameters = list(model.parameters())
+    with ExitStack() as stack:
+        stack.enter_context(random_streams_kept(x.device for x in (*parameters, *model.buffers())))
+        for parameter in parameters:
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        for layer in model.modules():
+            stack.enter_context(_layer_kept(layer))
+        yield
+
+
+@contextmanager
+def _layer_kept(layer: nn.Module) -> Iterator[None]:
+    training = layer.training
+    members = _members(layer)
+    attributes = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
+    buffers = {name: x for name, x in layer.named_buffers(recurse=False) if not is_lazy(x)}
+    values = {name: x.detach().clone() for name, x in buffers.items()}
+    try:
+        yield
+    finally:
+        layer.training = training
+        for name, buffer in buffers.items():
+            setattr(layer, name, buffer)
+            # A needless write would spoil a graph that has saved the buffer.
+            if buffer.layout == torch.strided and not buffer.is_meta and not torch.equal(buffer, values[name]):
+                buffer.data = values[name] if buffer.shape != values[name].shape else buffer.data.copy_(values[name])
+        # A layer that built itself in its first call stays built, and DDP's attributes describe its reducer.
+        if _members(layer) == members and not isinstance(layer, nn.parallel.DistributedDataParallel):
+            for name in vars(layer).keys() - attributes.keys() - BOOKKEEPING:
+                del vars(layer)[name]
+            vars(layer).update(attributes)
+
+
+def _members(layer: nn.Module) -> list[str]:
+    """The names of its own submodules, parameters and buffers that exist so far."""
+    tensors = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+    return [name for name, member in (*layer.named_children(), *tensors) if not is_lazy(member)]
