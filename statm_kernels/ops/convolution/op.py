@@ -20,6 +20,8 @@ from statm_kernels.runtime.shortcut import Shortcut
 
 # The Winograd kernel takes whole vectors of channels.
 CHANNEL_STEP = 16
+# Its 3x3 and doubling tiles are 6 pixels wide. On a smaller image than this, too much of them hangs over the edge.
+TILED_SIDE = 16
 
 
 class Inputs(NamedTuple):
@@ -103,11 +105,25 @@ def doubling_conv(
     return out
 
 
-def transposed_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`doubling_conv(x, mirror(weight), bias, relu, late=False)`, which is what torch computes with no flip."""
+def transposed_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False, stride: int = 2
+) -> Tensor:
+    """torch's transposed convolution, padded so that it multiplies each side by `stride`, and a ReLU if asked for.
+
+    `weight` is [outputs, inputs, k, k] for an odd k, and is not flipped. So with the default stride and k = 5, this is
+    `doubling_conv(x, mirror(weight), bias, relu, late=False)`.
+    """
+    kernel_size = weight.shape[2]
+    if _suits_winograd(x, weight) and backend.runs_cpu_kernels(x, weight, bias):
+        if stride == 1 and kernel_size in (3, 5):
+            return conv(x, mirror(weight), bias, relu=relu)
+        if stride == 2 and kernel_size == 5 and min(x.shape[2:]) >= TILED_SIDE:
+            return doubling_conv(x, mirror(weight), bias, relu, late=False)
 
     def convolve(bias: Tensor | None) -> Tensor:
-        return functional.conv_transpose2d(x, weight.transpose(0, 1), bias, stride=2, padding=2, output_padding=1)
+        return functional.conv_transpose2d(
+            x, weight.transpose(0, 1), bias, stride, padding=kernel_size // 2, output_padding=stride - 1
+        )
 
     return _finish(convolve, x, bias, relu)
 

@@ -1,0 +1,184 @@
+"""Consecutive convolutions of a host, run channels-last on our ops with the host's own parameters.
+
+Nothing is assumed of the input, so this serves a spatial broadcast decoder and an encoder alike.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from statm_kernels.ops.convolution.op import CHANNEL_STEP, TILED_SIDE, conv, transposed_conv
+from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH, rectified_readout
+from statm_kernels.runtime.op import any_needs_grad
+from statm_kernels.runtime.unmodified import is_unmodified
+
+# These compute the same in any memory layout. Dropout does not: it draws its mask in the order of memory.
+_ANY_LAYOUT = (nn.BatchNorm2d, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
+# With fewer channels, Winograd's transforms cost a 3x3 or doubling layer most of what they save.
+_WIDE_CHANNELS = 64
+# A decoder's output is at least this many times smaller than its largest activation.
+_NARROWING = 4
+# The values of a chunk's largest activation, for each thread: six slots of 64 channels at 64 x 64.
+_CHUNK_VALUES = 6 << 18
+
+
+@dataclass
+class ConvLayer:
+    """A convolution that keeps or doubles each side, and the activation or norm that follows it."""
+
+    weight: Tensor  # [outputs, inputs, k, k]
+    bias: Tensor | None
+    transposed: bool
+    stride: int
+    relu: bool = False
+    followers: list[nn.Module] = field(default_factory=list)  # called after the ReLU
+
+    def convolve(self, x: Tensor, *, bias: bool = True, relu: bool = True) -> Tensor:
+        """The convolution, with its bias and its ReLU unless they are turned off."""
+        own_bias = self.bias if bias else None
+        if self.transposed:
+            return transposed_conv(x, self.weight, own_bias, relu and self.relu, self.stride)
+        return conv(x, self.weight, own_bias, relu=relu and self.relu)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.convolve(x)
+        for follower in self.followers:
+            x = follower(x)
+        return x
+
+    def gains_from_winograd(self, side: int) -> bool:
+        """Whether our CPU kernel is clearly faster than torch's, on images whose shorter side is `side`."""
+        outputs, inputs, kernel_size, _ = self.weight.shape
+        if outputs % CHANNEL_STEP or inputs % CHANNEL_STEP:
+            return False
+        if (kernel_size, self.stride) == (5, 1):
+            return side >= TILED_SIDE // 2
+        is_large = min(outputs, inputs) >= _WIDE_CHANNELS and side >= TILED_SIDE
+        return is_large and (kernel_size, self.stride) in ((3, 1), (5, 2))
+
+
+def leading_convs(modules: Sequence[nn.Module]) -> tuple[list[ConvLayer], int]:
+    """The convolutions with which `modules` begin, and how many of the modules they stand for."""
+    layers: list[ConvLayer] = []
+    for count, module in enumerate(modules):
+        if layer := _as_conv_layer(module):
+            layers.append(layer)
+        elif not (layers and type(module) in _ANY_LAYOUT and is_unmodified(module, type(module))):
+            return layers, count
+        elif type(module) is nn.ReLU and not layers[-1].followers:
+            layers[-1].relu = True
+        else:
+            layers[-1].followers.append(module)
+    return layers, len(modules)
+
+
+class ConvRun:
+    """`layers` in a row, for an input of the shape and the device of `x`: [B, channels, height, width]."""
+
+    def __init__(self, layers: Sequence[ConvLayer], x: Tensor) -> None:
+        self._layers = layers
+        self._on_cpu = x.is_cpu
+        self._input_values = x.shape[1:].numel()
+        self._output_values = []  # of one image, after each layer
+        self._gains = []
+        multiplications = []
+        height, width = x.shape[2:]
+        for layer in layers:
+            self._gains.append(layer.gains_from_winograd(min(height, width)))
+            multiplications.append(layer.weight.numel() * height * width)
+            height *= layer.stride
+            width *= layer.stride
+            self._output_values.append(len(layer.weight) * height * width)
+        self._costliest = multiplications.index(max(multiplications))
+
+    def why_not_faster(self) -> str | None:
+        """What makes torch's own layers as good, if anything."""
+        if self._on_cpu:
+            if not any(self._gains):
+                return "torch is as fast as our CPU kernel at these convolutions' sizes"
+        elif not (self._narrows and _NARROWING * self._input_values <= max(self._output_values)):
+            return "on a GPU, copying its images to channels-last and back would move more bytes than fusing saves"
+        elif not any(layer.relu and layer.bias is not None for layer in self._layers):
+            return "on a GPU we fuse a convolution's bias and ReLU, and it has no such pair"
+        return None
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether it works in chunks, and repeats them in the backward pass. Only Winograd's savings pay for that."""
+        images_are_independent = not any(layer.followers for layer in self._layers)
+        return self._on_cpu and self._narrows and images_are_independent and self._gains[self._costliest]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The last layer's output, in the memory format that torch would give it."""
+        channels_last = any(map(_is_channels_last, (x, *(layer.weight for layer in self._layers))))
+        memory_format = torch.channels_last if channels_last else torch.contiguous_format
+        if not self.recomputes:
+            return self._run(x, memory_format)
+
+        chunk_size = max(_CHUNK_VALUES * max(torch.get_num_threads(), 2) // max(self._output_values), 1)
+        *earlier, last = x.tensor_split(-(-len(x) // chunk_size))
+        if any_needs_grad([x, *(tensor for layer in self._layers for tensor in (layer.weight, layer.bias))]):
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            parts = [checkpoint(self._run, chunk, memory_format, **options) for chunk in earlier]
+        else:
+            parts = [self._run(chunk, memory_format) for chunk in earlier]
+        # The backward pass starts with the last chunk, so keeping that one costs no memory.
+        return torch.cat([*parts, self._run(last, memory_format)])
+
+    @property
+    def _narrows(self) -> bool:
+        return _NARROWING * self._output_values[-1] <= max(self._output_values)
+
+    def _run(self, x: Tensor, memory_format: torch.memory_format) -> Tensor:
+        *layers, last = self._layers
+        hidden = layers.pop() if layers and _fuses_with_readout(layers[-1], last) else None
+        x = x.contiguous(memory_format=torch.channels_last)
+        for layer in layers:
+            x = layer(x)
+        if hidden is None:
+            x = last.convolve(x, relu=False)
+        else:
+            assert hidden.bias is not None and last.bias is not None
+            x = hidden.convolve(x, bias=False, relu=False)
+            pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
+            x = rectified_readout(pixels, hidden.bias, last.weight.flatten(1), last.bias).unflatten(2, x.shape[2:])
+        # Before the activation, which would otherwise keep a second copy for its backward pass.
+        x = x.contiguous(memory_format=memory_format)
+        if last.relu:
+            x = x.relu_()
+        for follower in last.followers:
+            x = follower(x)
+        return x
+
+
+def _as_conv_layer(module: nn.Module) -> ConvLayer | None:
+    """None unless `module` is an unmodified square convolution whose zero padding keeps or doubles each side."""
+    if not (isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and type(module) in (nn.Conv2d, nn.ConvTranspose2d)):
+        return None
+    if not is_unmodified(module, type(module)) or type(module.weight) not in (Tensor, nn.Parameter):
+        return None
+    kernel_size = module.weight.shape[2]
+    is_dense = module.groups == 1 and module.dilation == (1, 1) and module.padding_mode == "zeros"
+    is_centred = kernel_size % 2 == 1 and module.padding in ("same", (kernel_size // 2, kernel_size // 2))
+    if not (is_dense and is_centred and module.weight.shape[3] == kernel_size):
+        return None
+    if type(module) is nn.Conv2d:
+        return ConvLayer(module.weight, module.bias, transposed=False, stride=1) if module.stride == (1, 1) else None
+    for stride in (1, 2):
+        if module.stride == (stride, stride) and module.output_padding == (stride - 1, stride - 1):
+            return ConvLayer(module.weight.transpose(0, 1), module.bias, transposed=True, stride=stride)
+    return None
+
+
+def _fuses_with_readout(hidden: ConvLayer, last: ConvLayer) -> bool:
+    """Whether `rectified_readout` computes the bias and the ReLU of `hidden`, and the convolution of `last`."""
+    outputs, inputs, kernel_size, _ = last.weight.shape
+    is_readout = kernel_size == 1 and last.stride == 1 and outputs <= MAX_OUTPUTS and inputs <= MAX_WIDTH
+    return is_readout and hidden.relu and not hidden.followers and hidden.bias is not None and last.bias is not None
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and x.stride(3) > 1

@@ -1,0 +1,137 @@
+"""The adapters for decoders without convolutions: MLP broadcast decoders, and those that we only report."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement, say_slower
+from statm_kernels.adapt.deferred import Scope
+from statm_kernels.adapt.installed import host_class
+from statm_kernels.adapt.mlp_rules import RULES, Activations, Progress, Slots, Weighted
+from statm_kernels.runtime import compat, paths
+
+_NOT_IN_AN_MLP = (nn.Conv2d, nn.ConvTranspose2d, nn.RNNCellBase, nn.RNNBase)
+# A decoder's layers run on at least this many rows for each slot.
+_ROWS_PER_SLOT = 4
+# For self-attention, cross-attention and the MLP.
+_NORMS_IN_DECODER_BLOCK = 3
+
+
+class FoldedMLPDecoder(Replacement):
+    """The decoder's own `forward`, on deferred slots that lead it to `mlp_mixture`."""
+
+    summary = "first layer split, slots mixed before the last layer, in chunks"
+
+    def __call__(self, module: nn.Module, original: Callable[..., Any], call: Call) -> Any:
+        if any(compat.may_have_hooks(layer) for layer in module.modules() if layer is not module):
+            say_slower(module, "a layer inside it may have a hook, which would need each slot's activations")
+            return original(*call.args, **call.kwargs)
+        output, reason = _follow(original, call, Progress())
+        if reason is None:
+            paths.note(module, "folded")
+        else:
+            say_slower(module, reason)
+        return output
+
+
+@dataclass(frozen=True)
+class MLPDecoderAdapter(Adapter):
+    """The decoder of DINOSAUR, VideoSAUR and SlotContrast.
+
+    Args:
+        cuts_slots: prove on two slots, which is quicker, but which a module that knows their number refuses.
+    """
+
+    kind = "decoder"
+    runs_original = True
+    cuts_slots: bool
+
+    def resembles(self, module: nn.Module) -> bool:
+        layers = list(module.modules())
+        widths = [layer.in_features for layer in layers if isinstance(layer, nn.Linear)]
+        if len(widths) < 2 or any(isinstance(layer, _NOT_IN_AN_MLP) for layer in layers) or not _has_forward(module):
+            return False
+        tables = (
+            x
+            for layer in layers
+            if not isinstance(layer, nn.Linear | nn.MultiheadAttention)
+            for x in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
+        )
+        return any(x.is_floating_point() and x.ndim > 1 and x.shape[-1] in widths for x in tables)
+
+    def shrink(self, call: Call) -> Call:
+        call = super().shrink(call)
+        slots = call.tensors()[0]
+        few_slots = slots[(slice(PROOF_SAMPLES),) * (slots.ndim - 1)] if self.cuts_slots and slots.ndim > 2 else slots
+        return call.map_tensors(lambda x: few_slots if x is slots else x)
+
+    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
+        progress = Progress()
+        inner_decoders = [layer for layer in module.modules() if layer is not module and self.resembles(layer)]
+        mixed_inside = []
+        rows = [0]
+        for layer in module.modules():
+            if layer in inner_decoders:
+                layer.register_forward_hook(lambda *_: mixed_inside.append(progress.is_mixed))
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_hook(lambda _, args, output: rows.append(output.shape[:-1].numel()))
+        try:
+            _, reason = _follow(module.forward, call, progress)
+        except Exception:  # from the user's code
+            if self.cuts_slots:
+                return None
+            raise
+
+        # A wrapper, such as one that maps over time, leaves it to the decoder inside.
+        if any(mixed_inside) or (reason is not None and mixed_inside and not progress.has_masks):
+            return None
+        if reason is None:
+            return FoldedMLPDecoder()
+        if max(rows) >= _ROWS_PER_SLOT * call.tensors()[0].shape[:-1].numel():
+            raise LeftAloneError(reason)
+        return None
+
+
+class TransformerDecoderAdapter(Adapter):
+    """A stack of blocks that attend to their own tokens and to slots, as in STEVE. It only says why it is left."""
+
+    kind = "decoder"
+    runs_original = True
+
+    def resembles(self, module: nn.Module) -> bool:
+        blocks = [child[0] for child in module.children() if isinstance(child, nn.ModuleList) and len(child)]
+        norm_counts = [sum(isinstance(layer, nn.LayerNorm) for layer in block.children()) for block in blocks]
+        if _NORMS_IN_DECODER_BLOCK not in norm_counts:
+            return False
+        _, *arguments = inspect.signature(host_class(module).forward).parameters.values()
+        return sum(argument.default is argument.empty for argument in arguments) > 1
+
+    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
+        if len(call.tensors()) < 2:
+            return None
+        raise LeftAloneError("it is a transformer, which decodes all slots together, so there is nothing to fold")
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return host_class(module).forward is not nn.Module.forward
+
+
+def _follow(forward: Callable[..., Any], call: Call, progress: Progress) -> tuple[Any, str | None]:
+    """What `forward` returns and, unless the kernel did all its decoding, why not."""
+    with Scope(RULES, call.tensors()[0].device) as scope:
+
+        def as_slots(x: Tensor) -> Tensor:
+            return scope.leaf(x, Slots(x, progress)) if x.is_floating_point() and x.ndim > 1 else x
+
+        deferred = call.map_tensors(as_slots)
+        output = forward(*deferred.args, **deferred.kwargs)
+        del deferred
+    causes = [step.cause for step in scope.computed if isinstance(step.term, Activations | Weighted)]
+    if causes:
+        return output, f"{causes[0]}, which a plain ReLU MLP with a softmax over slots does not"
+    if not progress.has_positions:
+        return output, "it does not add each slot to each position of one table, as an MLP broadcast decoder does"
+    return output, None if progress.has_masks else "it takes no softmax over slots"
