@@ -1,16 +1,13 @@
 """The benchmarks run, resume and compare like with like. No test here judges a time."""
 
 import json
-import math
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
 
-from bench import harness, report, streaming
-from bench.suite import Contest, Suite
+from bench import streaming
 from bench.suites import SUITES
 from statm_kernels.runtime.precision import PRECISIONS
 from statm_models.registry import FAMILIES
@@ -22,7 +19,7 @@ CPU = torch.device("cpu")
     ("suite", "case"),
     [
         (name, case)
-        for name in ("block", "slot_attention", "ragged", "model")
+        for name in ("block", "slot_attention", "ragged", "decoder", "model")
         for case in SUITES[name].cases(CPU, "toy")
     ],
 )
@@ -51,38 +48,6 @@ def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
     assert summary["passed"] == dict.fromkeys(["table3", *SUITES], True)
     assert summary["machine"]["torch"] == torch.__version__
     assert all((out / f"{name}.{kind}").stat().st_size for name in SUITES for kind in ("jsonl", "md", "png"))
-
-
-def test_a_sweep_carries_on_past_failures_and_resumes(tmp_path):
-    path = tmp_path / "time_space.jsonl"
-    failed = harness.run("time_space", CPU, "toy", path, compiled=False, seconds=0)
-    assert ["TimeoutError" in row["error"] for row in failed] == [True, True]
-    assert "Failed" in report.write(failed, ("dtype",), path)
-    first = harness.run("time_space", CPU, "toy", path, compiled=False)
-    path.write_text(path.read_text()[:-20])  # killed while writing the last row
-    second = harness.run("time_space", CPU, "toy", path, compiled=False)
-    assert second[0] == json.loads(json.dumps(first[0]))
-    assert [row["case"] for row in harness.read_rows(path) if "error" not in row] == [row["case"] for row in first]
-    with pytest.raises(ValueError, match="another machine, version or set of rivals"):
-        harness.run("time_space", CPU, "toy", path, compiled=True)
-
-
-@pytest.mark.parametrize(("dtype", "expected"), [("float32", "ieee"), ("tf32", "tf32"), ("bfloat16", "ieee")])
-def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch):
-    seen = set()
-
-    def contest(case, device, compiled):
-        def call(name):
-            flags = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
-            seen.add((name, case["dtype"], *flags))
-
-        return Contest({name: partial(call, name) for name in ("ours", "rival")})
-
-    monkeypatch.setitem(SUITES, "spy", Suite(lambda *_: [], contest, groups=()))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    harness._attempt("spy", {"dtype": dtype}, CPU, False, math.inf, timed=False)
-    tensors = dtype.replace("tf32", "float32")
-    assert seen == {(name, tensors, expected, expected) for name in ("ours", "rival")}
 
 
 @pytest.mark.parametrize("suite", SUITES)

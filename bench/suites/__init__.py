@@ -1,14 +1,6 @@
-"""The suites, by name."""
+"""The package's suites for ops and layers, and ours for whole models, by name."""
 
-from bench.suites import block, dynamics, families, model, ragged, slot_attention, time_space, wide
+from bench.suites import families, model, wide
+from statm_kernels.diagnostics.bench import suites
 
-SUITES = {
-    "time_space": time_space.SUITE,
-    "block": block.SUITE,
-    "slot_attention": slot_attention.SUITE,
-    "ragged": ragged.SUITE,
-    "model": model.SUITE,
-    "families": families.SUITE,
-    "dynamics": dynamics.SUITE,
-    "wide": wide.SUITE,
-}
+SUITES = suites.SUITES | {"model": model.SUITE, "families": families.SUITE, "wide": wide.SUITE}

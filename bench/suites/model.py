@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.suite import Case, Contest, Size, Suite, dtypes_for
 from bench.suites.model_rival import PlainSAVi
+from statm_kernels.diagnostics.bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels.diagnostics.timing import Call
 from statm_models import create
 from statm_models.families.savi.initial_slots import absent_slots
@@ -37,7 +37,7 @@ def cases(device: torch.device, size: Size) -> list[Case]:
         "toy": {"toy": 2},
         "short": {"small": 32 if gpu else 2},
         "full": {"small": 32 if gpu else 4, "pp": 32 if gpu else 1},
-    }[size]
+    }["short" if size == "quick" else size]
     dtypes = dtypes_for(device, size)
     slots_in_use = ("all", "movi") if size == "full" else ("movi",)
     return [
@@ -104,7 +104,7 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
         return result.detach()
 
     calls: dict[str, Call] = {name: partial(run, form) for name, form in forms.items()}
-    return Contest(calls, necessary_bytes=video.nbytes, tracks_memory=True, ungraphed=("ours",))
+    return Contest(calls, necessary_bytes=video.nbytes, ungraphed=("ours",))
 
 
 SUITE = Suite(cases, contest, groups=("model", "work", "slots", "dtype"))

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench.suites.block_rivals import KVCache, growing_step
-from bench.suites.plain import with_torch_linears
-from bench.suites.slot_attention import usual
 from statm_kernels import STATM, BroadcastDecoder, use_backend
+from statm_kernels.diagnostics.bench.suites.block_rivals import KVCache, growing_step
+from statm_kernels.diagnostics.bench.suites.plain import with_torch_linears
+from statm_kernels.diagnostics.bench.suites.slot_attention import usual
 from statm_kernels.diagnostics.rivals import einsum
 from statm_kernels.layers.conv import Conv
 from statm_models.families.savi.initial_slots import BoxSlots

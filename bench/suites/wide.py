@@ -7,9 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from bench.suite import Case, Contest, ContestBuilder, Size, Suite
-from bench.suites import block, dynamics, ragged, slot_attention, time_space, wide_modules
+from bench.suites import wide_modules
 from statm_kernels import STATM
+from statm_kernels.diagnostics.bench.suite import Case, Contest, ContestBuilder, Size, Suite
+from statm_kernels.diagnostics.bench.suites import (
+    block,
+    decoder,
+    dynamics,
+    ragged,
+    slot_attention,
+    time_space,
+    training_step,
+)
 from statm_kernels.diagnostics.rivals import Workload
 
 # Builds a contest from the name of a dtype, the device, and whether to include the compiled rivals.
@@ -35,13 +44,14 @@ def _op(
     return _case_of(time_space.contest, **asdict(workload))
 
 
-def _module(build: Callable[..., wide_modules.TrainingStep], *args: object, **sizes: object) -> Builder:
-    return partial(wide_modules.contest, partial(build, *args, **sizes))
+def _module(build: Callable[..., training_step.TrainingStep], *args: object, **sizes: object) -> Builder:
+    return partial(training_step.contest, partial(build, *args, **sizes))
 
 
-_block = partial(_case_of, block.contest)
+_block = partial(_case_of, block.contest, dim=128, heads=4, memory=24)
 _slots = partial(_case_of, slot_attention.contest)
-_ragged = partial(_case_of, ragged.contest)
+_ragged = partial(_case_of, ragged.contest, **ragged.HEADS)
+_decoder = partial(_case_of, decoder.contest, batch=3, slots=9, dim=80)
 _BOTH = ("float32", "bfloat16")
 
 # By part, then by the description of the input.
@@ -82,8 +92,8 @@ ENTRIES: dict[str, dict[str, Entry]] = {
         "batch 5, 13 slots": Entry(_case_of(dynamics.contest, batch=5, slots=13, steps=10), _BOTH),
     },
     "decoder": {
-        "48 pixels, 32 channels": Entry(_module(wide_modules.decoder, size=48, hidden=32), _BOTH),
-        "40 pixels, 24 channels": Entry(_module(wide_modules.decoder, size=40, hidden=24)),
+        "48 pixels, 32 channels": Entry(_decoder(image_size=48, hidden=32), _BOTH),
+        "40 pixels, 24 channels": Entry(_decoder(image_size=40, hidden=24)),
     },
     "model": {
         "CLEVRER extractor": Entry(_module(wide_modules.extractor, examples=2, frames=2)),
@@ -108,7 +118,7 @@ def _cases_of(part: str, device: torch.device) -> list[Case]:
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size. A short one has the first of each part, without the whole models."""
-    if size == "toy":
+    if size in ("toy", "quick"):
         return _cases_of("op", device)[:1]
     if size == "short":
         return [_cases_of(part, device)[0] for part in ENTRIES if part != "model"]

@@ -1,29 +1,24 @@
-"""Training steps of modules that have no rival written out. Theirs is the reference backend, eager and compiled."""
+"""Training steps of the layers and models that the suites `wide` and `families` time."""
 
+import json
+import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bench.stket import example_video
-from bench.suite import Contest
-from bench.suites.plain import with_torch_linears
-from statm_kernels import STATM, BroadcastDecoder, TimeSpaceAttention, use_backend
+from statm_kernels import STATM, TimeSpaceAttention
+from statm_kernels.diagnostics.bench.suite import Contest
+from statm_kernels.diagnostics.bench.suites.training_step import TrainingStep, loss_and_grads
 from statm_kernels.diagnostics.timing import Call
 from statm_models import create
 from statm_models.families.aloe.model import Aloe, Sequences
-
-
-class TrainingStep(NamedTuple):
-    """A module, and how to get a loss from it."""
-
-    module: nn.Module
-    loss: Callable[..., Tensor]  # called as `loss(module, *inputs)`
-    inputs: list[Tensor]
-    capturable: bool = True  # in a CUDA graph
-    compiled_parts: tuple[str, ...] = ()  # the submodules that the compiled rival compiles, if not the whole loss
+from statm_models.families.slotcontrast.contrast import contrast_loss
+from statm_models.families.slotcontrast.model import SlotContrast
 
 
 def _loss_over_frames(layer: nn.Module, clip: Tensor) -> Tensor:
@@ -45,17 +40,6 @@ def attention() -> TrainingStep:
     return TrainingStep(TimeSpaceAttention(120, 5, capacity=3), _loss_over_frames, [torch.randn(20, 3, 13, 120)])
 
 
-def decoder(size: int, hidden: int) -> TrainingStep:
-    """The broadcast decoder, for images of `size` pixels a side, with `hidden` channels."""
-
-    def loss(layer: BroadcastDecoder, slots: Tensor, target: Tensor) -> Tensor:
-        return layer.squared_error(slots, target)[0]
-
-    slots = torch.randn(3, 9, 80)
-    target = torch.rand(3, 3, size, size)
-    return TrainingStep(BroadcastDecoder(80, size, hidden=hidden), loss, [slots, target])
-
-
 def _total(losses: Mapping[str, Tensor]) -> Tensor:
     return torch.stack(list(losses.values())).sum()
 
@@ -74,6 +58,25 @@ def steve(examples: int, frames: int, **overrides: Any) -> TrainingStep:
     return TrainingStep(
         model, lambda model, video: _total(model.losses(video, temperature=1.0, check_range=False)), [video]
     )
+
+
+def slotcontrast(examples: int, frames: int, **overrides: Any) -> TrainingStep:
+    """STATM-SlotContrast from cached features. Its backbone never runs, so a random one spares the download."""
+    import timm
+
+    def loss(model: SlotContrast, features: Tensor) -> Tensor:
+        slots = model.track_features(features).slots
+        return model.feature_loss(slots, features) + 0.5 * contrast_loss(slots, temperature=0.1)
+
+    architecture = "vit_small_patch14_dinov2"
+    with tempfile.TemporaryDirectory() as folder:
+        vit = timm.create_model(architecture, depth=1)
+        described = {"architecture": architecture, "model_args": {"depth": 1}, "pretrained_cfg": {"num_classes": 0}}
+        Path(folder, "config.json").write_text(json.dumps(described))
+        torch.save(vit.state_dict(), Path(folder, "pytorch_model.bin"))
+        model = create("statm_slotcontrast", backbone=folder, **overrides)
+    features = torch.randn(examples, frames, model.encoder.side**2, model.encoder.backbone.dim)
+    return TrainingStep(model, loss, [features])
 
 
 def dynamics(examples: int, frames: int, **overrides: Any) -> TrainingStep:
@@ -118,33 +121,5 @@ def aloe(dtype: str, device: torch.device, compiled: bool, examples: int, frames
         forms["compiled unmodified"] = partial(
             torch.compile(_unmodified_encoder, dynamic=False), model, tokens, padding
         )
-    calls: dict[str, Call] = {name: partial(_loss_and_grads, model, form, dtype) for name, form in forms.items()}
+    calls: dict[str, Call] = {name: partial(loss_and_grads, model, form, dtype) for name, form in forms.items()}
     return Contest(calls, necessary_bytes=tokens.nbytes)
-
-
-def _loss_and_grads(module: nn.Module, loss: Callable[[], Tensor], dtype: str) -> tuple[Tensor, ...]:
-    leaves = list(module.parameters())
-    with torch.autocast(leaves[0].device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
-        total = loss()
-    return total, *torch.autograd.grad(total, leaves, materialize_grads=True)
-
-
-def contest(build: Callable[[], TrainingStep], dtype: str, device: torch.device, compiled: bool) -> Contest:
-    """The step that `build` gives, on our backend and on the reference."""
-    torch.manual_seed(0)
-    step = build()
-    module = step.module.to(device)
-    inputs = [x.to(device) for x in step.inputs]
-
-    def call_of(module: nn.Module, loss: Callable[..., Tensor]) -> Call:
-        return partial(_loss_and_grads, module, partial(loss, module, *inputs), dtype)
-
-    calls = {"ours": call_of(module, step.loss), "reference": use_backend("reference")(call_of(module, step.loss))}
-    if compiled:
-        rival = with_torch_linears(module)
-        for name in step.compiled_parts:
-            rival.get_submodule(name).compile(dynamic=False)
-        loss = step.loss if step.compiled_parts else torch.compile(step.loss, dynamic=False)
-        calls["compiled reference"] = use_backend("reference")(call_of(rival, loss))
-    necessary_bytes = sum(x.nbytes for x in (*inputs, *module.parameters()))
-    return Contest(calls, necessary_bytes=necessary_bytes, ungraphed=() if step.capturable else tuple(calls))

@@ -1,4 +1,4 @@
-"""Parity and speed on the machine at hand: what `statm check` prints, and what the benchmarks are built from."""
+"""Parity and speed on the machine at hand: the commands `check`, `bench` and `tune`."""
 
 from statm_kernels.diagnostics.machine import environment
 from statm_kernels.diagnostics.report import Report, check

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from statm_kernels.diagnostics.timing import Call, time_interleaved
+from statm_kernels.runtime.checks import expect_choice
 from statm_kernels.runtime.compat import onednn_linear
 
 
@@ -16,15 +17,48 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def available_device(name: str | torch.device | None) -> torch.device:
+    """The device of that name, or an error that lists those of this machine. None gives the default."""
+    if name is None:
+        return default_device()
+    available = ["cpu"]
+    if torch.cuda.is_available():
+        available += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    expect_choice("device", str(name), available)
+    return torch.device(name)
+
+
+def dtypes_of(device: torch.device) -> tuple[str, ...]:
+    """The names of the dtypes that the kernels take there. "tf32" is float32 with TF32 matmuls."""
+    return ("float32", "tf32", "float16", "bfloat16") if device.type == "cuda" else ("float32", "float16", "bfloat16")
+
+
+def version(package: str) -> str:
+    """Of an installed package."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
 def environment(device: torch.device | None = None) -> dict[str, str]:
     """What a bug report or a benchmark result should say: the device, the versions and the C++ kernels' build."""
     return {
         "device": _device_name(device or default_device()),
+        "statm-kernels": version("statm-kernels"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": _triton_version(),
+        "triton": version("triton"),
         "cpp": _instruction_set(),
     }
+
+
+def cache_bytes(device: torch.device) -> int | None:
+    """The size of the last cache before the device's memory, if that can be told."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).L2_cache_size
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")  # such as "32768K"
+    return max((1024 * int(size.read_text().rstrip("K\n")) for size in sizes), default=None)
 
 
 def copy_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
@@ -63,13 +97,6 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")  # negative where memory is freed
     return max(accumulate(changes, initial=0))
-
-
-def _triton_version() -> str:
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _instruction_set() -> str:

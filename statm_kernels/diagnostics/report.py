@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from statm_kernels.diagnostics.machine import default_device, environment
+from statm_kernels.diagnostics.machine import available_device, environment
 from statm_kernels.diagnostics.rivals import Workload
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.ops.time_space.arguments import Inputs, Options
@@ -16,9 +16,10 @@ from statm_kernels.runtime.compat import matmul_uses_tf32
 
 # Errors are shares of a tensor's largest value. These allow a few roundings of the dtype.
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
-_TF32_TOLERANCE = 5e-3
+TF32_TOLERANCE = 5e-3
 # Ring and spatial weights together. The float64 check holds several copies of them.
 _MAX_ELEMENTS = 1 << 28
+_WITHOUT_COMPILE = "         torch.compile was not among the rivals, and is often faster; statm check --compile adds it"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Report:
                 f"({speed.microseconds:,.0f} us; best {rivals}: {speed.rival}, {speed.rival_microseconds:,.0f} us)"
                 for speed in self.speeds
             ),
+            *([] if self.compiled_rivals else [_WITHOUT_COMPILE]),
         ]
 
 
@@ -83,7 +85,7 @@ def check(
     elements = batch * slots * heads * (memory * width + slots)
     if elements > _MAX_ELEMENTS:
         raise ValueError(f"this shape has {elements:,} elements, and the check takes at most {_MAX_ELEMENTS:,}")
-    device = default_device() if device is None else _available_device(device)
+    device = available_device(device)
     workload = Workload(batch, slots, memory, heads, width, dtype)
     inputs = workload.inputs(device)
     unsupported_reason = OP.unsupported_reason(Inputs(*inputs), Options())
@@ -94,7 +96,7 @@ def check(
     errors = torch.stack([_error(a, b) for a, b in zip(computed, exact, strict=True)])
     output_error, gradient_errors = errors.split([1, len(inputs)])
     tf32 = dtype == "float32" and device.type == "cuda" and matmul_uses_tf32()
-    tolerance = _TF32_TOLERANCE if tf32 else TOLERANCES[dtype]
+    tolerance = TF32_TOLERANCE if tf32 else TOLERANCES[dtype]
     return Report(
         environment=environment(device),
         shape=f"batch {batch}, {slots} slots, memory {memory}, {heads} heads of {width}, {dtype}",
@@ -106,14 +108,6 @@ def check(
         speeds=[_speed(replace(workload, backward=backward), device, compiled) for backward in (False, True)],
         compiled_rivals=compiled,
     )
-
-
-def _available_device(name: str | torch.device) -> torch.device:
-    available = ["cpu"]
-    if torch.cuda.is_available():
-        available += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    expect_choice("device", str(name), available)
-    return torch.device(name)
 
 
 def _output_and_gradients(inputs: list[Tensor]) -> list[Tensor]:

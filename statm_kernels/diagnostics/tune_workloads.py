@@ -57,12 +57,15 @@ def _slot_attention(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) 
 
 
 def _ragged(dtype: torch.dtype, slot_counts: Sequence[int], batch: int) -> Iterator[Call]:
-    """STKET's groups: a few pairs in each of a video's frames."""
+    """STKET's groups: a few pairs in each of a video's frames. Then groups of hundreds of rows."""
     sizes = torch.arange(30 * batch) % 5 + 1
     offsets = nn.functional.pad(sizes.cumsum(0), (1, 0)).cuda()
     attend = partial(_attend_within, offsets)
     for head_dim in (242, 1940):
         yield _with_backward(attend, [_random(dtype, int(sizes.sum()), 8, head_dim) for _ in "qkv"])
+    attend = partial(_attend_within, 200 * torch.arange(batch + 1).cuda())
+    for head_dim in (32, 64):
+        yield _with_backward(attend, [_random(dtype, 200 * batch, 8, head_dim) for _ in "qkv"])
 
 
 def _attend_within(offsets: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def test_slotformer():
 
 
 def test_the_benchmarks_lean_slotformer_is_slotformer():
-    from bench.suites.dynamics import lean_rollout, lean_step
+    from statm_kernels.diagnostics.bench.suites.dynamics import lean_rollout, lean_step
 
     model, clip = create("slotformer", size=None).predictor.eval(), torch.randn(2, 6, 3, 128)
     torch.testing.assert_close(lean_rollout(lean_step, model, clip, 3), model.rollout(clip, 3), rtol=1e-4, atol=1e-4)

@@ -1,7 +1,7 @@
 """What a benchmark suite gives the harness."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,8 @@ from statm_kernels.diagnostics.timing import Call
 
 # The settings of one measurement, as its JSON row stores them. Each suite has its own keys, and all have "dtype".
 Case = dict[str, Any]
-Size = Literal["toy", "short", "full"]
+# "toy" is for tests, "quick" is one usual shape, and "short" is what `make gpu-check` has time for.
+Size = Literal["toy", "quick", "short", "full"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Contest:
     resident_bytes: int = 0  # the data that would have to stay in a cache for the cache to help
     flops: int = 0
     shown: str | None = None  # a slower form, reported beside the rivals with its "compiled " twin if there is one
-    tracks_memory: bool = False  # whether to measure each call's peak memory too
     ungraphed: tuple[str, ...] = ()  # calls that sync with the GPU, and so cannot be captured in a CUDA graph
 
 
@@ -37,10 +37,16 @@ class Suite:
     cases: Callable[[torch.device, Size], list[Case]]
     contest: ContestBuilder
     groups: tuple[str, ...]  # the keys of a case by which results are averaged
+    sizes: Mapping[str, str] = field(default_factory=dict)  # the keys that users may set, by their option's name
 
 
 def dtypes_for(device: torch.device, size: Size) -> tuple[str, ...]:
     """The names of the dtypes to measure. The harness runs a "tf32" case as float32, with TF32 on for every form."""
     if device.type != "cuda":
         return ("float32",)
-    return {"toy": ("tf32",), "short": ("tf32", "bfloat16"), "full": ("float32", "tf32", "bfloat16")}[size]
+    return {
+        "toy": ("tf32",),
+        "quick": ("bfloat16",),
+        "short": ("tf32", "bfloat16"),
+        "full": ("float32", "tf32", "bfloat16"),
+    }[size]

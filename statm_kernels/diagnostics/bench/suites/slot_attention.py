@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.suite import Case, Contest, Size, Suite, dtypes_for
-from bench.suites.plain import with_torch_linears
-from statm_kernels import SlotAttention
+from statm_kernels.diagnostics.bench.suite import Case, Contest, Size, Suite, dtypes_for
+from statm_kernels.diagnostics.bench.suites.plain import with_torch_linears
 from statm_kernels.diagnostics.rivals import with_backward
+from statm_kernels.layers.slot_attention import SlotAttention
 
-DIM = 128
 BATCHES = (1, 32, 256)
 SLOTS = (7, 11, 24)
 FEATURES = ((256, 64), (1369, 64), (4096, 32), (4096, 192))  # positions and width
@@ -22,12 +21,13 @@ Form = Callable[[SlotAttention, Tensor, Tensor], tuple[Tensor]]
 
 
 class Workload(NamedTuple):
-    """A case: slots [batch, slots, DIM] attend to features [batch, positions, width]."""
+    """A case: slots [batch, slots, dim] attend to features [batch, positions, width]."""
 
     batch: int
     slots: int
     positions: int
     width: int
+    dim: int = 128
     dtype: str = "float32"
 
 
@@ -61,6 +61,8 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     dtypes = dtypes_for(device, size)
     if size == "toy":
         return [Workload(batch=2, slots=3, positions=20, width=8, dtype=dtypes[-1])._asdict()]
+    if size == "quick":
+        return [Workload(batch=32, slots=11, positions=1024, width=64, dtype=dtypes[-1])._asdict()]
     shapes = [
         Workload(batch, SLOTS[(b + f) % len(SLOTS)], positions, width)
         for b, batch in enumerate(BATCHES)
@@ -76,9 +78,9 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     workload = Workload(**case)
     dtype = getattr(torch, workload.dtype)
-    layer = SlotAttention(DIM, workload.width).to(device, dtype)
+    layer = SlotAttention(workload.dim, workload.width).to(device, dtype)
     random_leaf = partial(torch.randn, dtype=dtype, device=device, requires_grad=True)
-    slots = random_leaf(workload.batch, workload.slots, DIM)
+    slots = random_leaf(workload.batch, workload.slots, workload.dim)
     features = random_leaf(workload.batch, workload.positions, workload.width)
     forms: dict[str, Form] = {"ours": _ours, "folded": folded, "usual": usual}
     if compiled:
@@ -98,8 +100,12 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
         necessary_bytes=3 * features.nbytes,
         flops=attention_flops + linear_flops,
         shown="usual",
-        tracks_memory=True,
     )
 
 
-SUITE = Suite(cases, contest, groups=("dtype", "batch"))
+SUITE = Suite(
+    cases,
+    contest,
+    groups=("dtype", "batch"),
+    sizes={"batch": "batch", "slots": "slots", "dim": "dim", "positions": "positions", "feature_dim": "width"},
+)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TypedDict
 
-from bench.suite import Case
+from statm_kernels.diagnostics.bench.suite import Case
 
 
 class Row(TypedDict, total=False):
@@ -18,13 +18,12 @@ class Row(TypedDict, total=False):
     resident_bytes: int
     flops: int
     shown: str | None
-    tracks_memory: bool
     ungraphed: tuple[str, ...]
 
     # Measured. A mode is "eager" or "graph".
     microseconds: dict[str, dict[str, float]]  # by mode, then by the name of the call
     spread: dict[str, float]  # of our times, by mode
-    peak_bytes: dict[str, int]  # by the name of the call, if `tracks_memory`
+    peak_bytes: dict[str, int]  # by the name of the call
 
     # The same for every row of a run.
     machine: dict[str, str]
@@ -32,7 +31,7 @@ class Row(TypedDict, total=False):
     date: str
     copy_bytes_per_second: float
     matmul_flops_per_second: dict[str, float]  # by dtype
-    cache_bytes: int | None  # a GPU's L2 cache
+    cache_bytes: int | None  # the device's last cache
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -41,4 +40,10 @@ def read_rows(path: Path) -> list[Row]:
         return []
     # A last line with no newline was cut short by a kill.
     *complete_lines, _ = path.read_text().split("\n")
-    return [json.loads(line) for line in complete_lines]
+    try:
+        rows = [json.loads(line) for line in complete_lines]
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is damaged ({error}); choose another folder") from None
+    if not all(isinstance(row, dict) and {"case", "machine", "compiled"} <= row.keys() for row in rows):
+        raise ValueError(f"{path} holds something other than benchmark results; choose another folder")
+    return rows

@@ -3,20 +3,23 @@
 import datetime
 import gc
 import json
+import math
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from bench.rows import Row, read_rows
-from bench.suite import Case, Contest, Size
-from bench.suites import SUITES
-from statm_kernels.diagnostics.machine import copy_bandwidth, environment, matmul_rate, peak_bytes
+from statm_kernels.diagnostics.bench.rows import Row, read_rows
+from statm_kernels.diagnostics.bench.suite import Case, Contest, ContestBuilder
+from statm_kernels.diagnostics.machine import cache_bytes, copy_bandwidth, environment, matmul_rate, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.runtime import compat
 from statm_kernels.runtime.precision import float32_math
@@ -25,34 +28,45 @@ _BYTES_PER_WORKER = 5 << 30
 _CPU_WORKERS = 2  # the largest case needs 8 GB in each
 
 
-def run(
-    name: str, device: torch.device, size: Size, path: Path, *, compiled: bool = True, seconds: float = float("inf")
-) -> list[Row]:
-    """Measure the cases that `path` lacks, starting none after `seconds`. A failed case's row holds its error."""
-    deadline = time.time() + seconds
+class Sweep(NamedTuple):
+    """What to measure."""
+
+    contest: ContestBuilder  # workers import it by its name
+    cases: list[Case]
+    device: torch.device
+    compiled: bool  # whether the `torch.compile` rivals run
+    seconds: float = math.inf  # no case starts after so long
+    toy: bool = False  # whether to measure the machine's limits on toy sizes too
+
+
+def run(sweep: Sweep, path: Path) -> list[Row]:
+    """Measure the cases that `path` lacks. Returns all its rows; a failed case's row holds its error."""
+    deadline = time.time() + sweep.seconds
+    device = sweep.device
     machine = environment(device)
     rows = [row for row in read_rows(path) if "error" not in row]
-    if any((row["machine"], row["compiled"]) != (machine, compiled) for row in rows):
+    if any((row["machine"], row["compiled"]) != (machine, sweep.compiled) for row in rows):
         raise ValueError(f"{path} holds results of another machine, version or set of rivals; choose another folder")
     done = [row["case"] for row in rows]
-    todo = [case for case in SUITES[name].cases(device, size) if case not in done]
-    toy = size == "toy"
+    todo = [case for case in sweep.cases if case not in done]
+    if kept := len(sweep.cases) - len(todo):
+        print(f"{path} already has {kept} of these cases; delete it to measure them again", file=sys.stderr)
     dtypes = sorted({case["dtype"] for case in todo})
     common = Row(
         machine=machine,
-        compiled=compiled,
+        compiled=sweep.compiled,
         date=datetime.date.today().isoformat(),
-        copy_bytes_per_second=copy_bandwidth(device, 1 << (20 if toy else 30)),
-        matmul_flops_per_second={dtype: _matmul_rate(device, dtype, small=toy) for dtype in dtypes},
-        cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else None,
+        copy_bytes_per_second=_copy_bandwidth(device, sweep.toy),
+        matmul_flops_per_second={dtype: _matmul_rate(device, dtype, sweep.toy) for dtype in dtypes},
+        cache_bytes=cache_bytes(device),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drops a line that a kill cut short
-        for index, row in enumerate(_measure_in_workers(name, todo, device, compiled, deadline), start=1):
+        for index, row in enumerate(_measure_in_workers(sweep._replace(cases=todo), deadline), start=1):
             rows.append(row | common)
             print(json.dumps(rows[-1]), file=file, flush=True)
-            print(f"{name} {index}/{len(todo)}", *row["case"].values(), row.get("error", ""), flush=True)
+            print(f"{path.stem} {index}/{len(todo)}", *row["case"].values(), row.get("error", ""), file=sys.stderr)
     return rows
 
 
@@ -60,6 +74,12 @@ def _tensor_dtype(dtype: str) -> str:
     return "float32" if dtype == "tf32" else dtype
 
 
+@cache
+def _copy_bandwidth(device: torch.device, small: bool) -> float:
+    return copy_bandwidth(device, 1 << (20 if small else 30))
+
+
+@cache
 def _matmul_rate(device: torch.device, dtype: str, small: bool) -> float:
     with float32_math(tf32=dtype == "tf32"):
         return matmul_rate(device, _tensor_dtype(dtype), small)
@@ -75,44 +95,44 @@ def _worker_count(cases: int, device: torch.device, compiled: bool) -> int:
     return min(most, _CPU_WORKERS) if compiled else 1
 
 
-def _measure_in_workers(
-    name: str, cases: list[Case], device: torch.device, compiled: bool, deadline: float
-) -> Iterator[Row]:
+def _measure_in_workers(sweep: Sweep, deadline: float) -> Iterator[Row]:
     """Compiling the rivals takes far longer than timing them. Workers compile at once, then time one after another."""
-    count = _worker_count(len(cases), device, compiled)
+    count = _worker_count(len(sweep.cases), sweep.device, sweep.compiled)
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        workers = [stack.enter_context(ProcessPoolExecutor(1, context, _configure_worker)) for _ in range(count)]
-        assigned = [(workers[index % count], case) for index, case in enumerate(cases)]
+        workers = [
+            stack.enter_context(ProcessPoolExecutor(1, context, _configure_worker, (sweep,))) for _ in range(count)
+        ]
+        assigned = [(workers[index % count], case) for index, case in enumerate(sweep.cases)]
         if count > 1:
             ready_by = (time.time() + 2 * deadline) / 3  # leaves a third of the time to measure what is ready
-            warm_ups = [
-                worker.submit(_attempt, name, case, device, compiled, ready_by, timed=False)
-                for worker, case in assigned
-            ]
+            warm_ups = [worker.submit(_attempt, sweep, case, ready_by, timed=False) for worker, case in assigned]
             wait(warm_ups)
         for worker, case in assigned:
             try:
-                measured = worker.submit(_attempt, name, case, device, compiled, deadline, timed=True).result()
+                measured = worker.submit(_attempt, sweep, case, deadline, timed=True).result()
                 yield Row(case=case) | measured
             except Exception as error:
                 yield Row(case=case, error=f"{type(error).__name__}: {error}"[:500])
 
 
-def _configure_worker() -> None:
-    # One thread, since the workers already fill the cores.
-    compat.configure_compiler(recompile_limit=10_000, compile_threads=1)
+def _configure_worker(sweep: Sweep) -> None:
+    if sweep.device.type == "cuda" and sweep.device.index is not None:
+        torch.cuda.set_device(sweep.device)  # CUDA graphs are captured on the current GPU
+    if sweep.compiled:
+        # One thread, since the workers already fill the cores.
+        compat.configure_compiler(recompile_limit=10_000, compile_threads=1)
 
 
-def _attempt(name: str, case: Case, device: torch.device, compiled: bool, deadline: float, *, timed: bool) -> Row:
+def _attempt(sweep: Sweep, case: Case, deadline: float, *, timed: bool) -> Row:
     """In a worker: measure the case or, if not `timed`, only warm it up."""
     if time.time() > deadline:
         raise TimeoutError("the time allowed was used up")
     try:
         action = _measure if timed else _warm_up
         with float32_math(tf32=case["dtype"] == "tf32"):
-            contest = SUITES[name].contest(case | {"dtype": _tensor_dtype(case["dtype"])}, device, compiled)
-            return action(contest, device)
+            contest = sweep.contest(case | {"dtype": _tensor_dtype(case["dtype"])}, sweep.device, sweep.compiled)
+            return action(contest, sweep.device)
     except Exception as error:  # the compiler's errors do not all survive pickling
         raise RuntimeError(f"{type(error).__name__}: {error}") from None
     finally:
@@ -133,7 +153,6 @@ def _measure(contest: Contest, device: torch.device) -> Row:
         resident_bytes=contest.resident_bytes,
         flops=contest.flops,
         shown=contest.shown,
-        tracks_memory=contest.tracks_memory,
         ungraphed=contest.ungraphed,
         microseconds={},
         spread={},
@@ -145,6 +164,5 @@ def _measure(contest: Contest, device: torch.device) -> Row:
         timings = time_interleaved(contest.calls, device, graphs=graphed, seconds=0.02 if on_gpu else 0.08)
         row["microseconds"][mode] = {form: round(timing.seconds * 1e6, 2) for form, timing in timings.items()}
         row["spread"][mode] = round(timings["ours"].spread, 3)
-    if contest.tracks_memory:
-        row["peak_bytes"] = {form: peak_bytes(call, device) for form, call in contest.calls.items()}
+    row["peak_bytes"] = {form: peak_bytes(call, device) for form, call in contest.calls.items()}
     return row

@@ -1,16 +1,12 @@
-"""Turns result rows into Markdown tables and a plot."""
+"""Turns result rows into the lines of tables."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from matplotlib.figure import Figure
-
-from bench.rows import Row
-
-TableLine = dict[str, object]  # cells, by the heading of their column
+from statm_kernels.diagnostics.bench.formats import TableLine
+from statm_kernels.diagnostics.bench.rows import Row
 
 
 class Rival(NamedTuple):
@@ -43,7 +39,7 @@ def memory_share(row: Row) -> float:
     """Our peak memory over that of the shown form or, if there is none, of the leanest rival."""
     peaks = row["peak_bytes"]
     others = [name for name in peaks if name != "ours" and _is_shown(row, name) == bool(row["shown"])]
-    return peaks["ours"] / min(peaks[name] for name in others)
+    return max(peaks["ours"], 1) / max(min(peaks[name] for name in others), 1)
 
 
 def _per_second(row: Row, amount: float) -> float:
@@ -64,7 +60,8 @@ def _describe(key: str, value: object) -> str:
     return value if isinstance(value, str) else f"{key} {value}"
 
 
-def _grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
+def grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
+    """The rows, by a label for their values of the case keys `groups`."""
     by_label = defaultdict(list)
     for row in rows:
         label = ", ".join(_describe(key, row["case"][key]) for key in groups)
@@ -72,19 +69,14 @@ def _grouped(rows: list[Row], groups: Sequence[str]) -> dict[str, list[Row]]:
     return dict(sorted(by_label.items()))
 
 
-def _table(lines: list[TableLine]) -> str:
-    headings = list(lines[0])
-    cells = (headings, ["---"] * len(headings), *(line.values() for line in lines))
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in cells)
-
-
-def summary(rows: list[Row], groups: Sequence[str]) -> str:
-    """A Markdown table of geometric means and worst cases, for each value of the case keys `groups` and for all."""
+def summary(rows: list[Row], groups: Sequence[str]) -> list[TableLine]:
+    """Geometric means and worst cases, for each value of the case keys `groups` and for all."""
     first = rows[0]
     shown_form = first["shown"]
-    lines = []
-    for label, members in [*_grouped(rows, groups).items(), ("all", rows)]:
-        line: TableLine = {"Work": label, "Cases": len(members)}
+    lines: list[TableLine] = []
+    by_label = grouped(rows, groups)
+    for label, members in (by_label | {"all": rows} if len(by_label) > 1 else by_label).items():
+        line: dict[str, object] = {"Work": label, "Cases": len(members)}
         for shown in (False, True) if shown_form else (False,):
             against = f"the {shown_form} form" if shown else "the best rival"
             for mode in first["microseconds"]:
@@ -93,20 +85,20 @@ def summary(rows: list[Row], groups: Sequence[str]) -> str:
         if first["cache_bytes"] and first["resident_bytes"]:
             shares = [copy_share(row) for row in members if row["resident_bytes"] > first["cache_bytes"]]
             cell = f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "-"
-            line["Of copy bandwidth, beyond L2"] = cell
-        if first["tracks_memory"]:
+            line["Of copy bandwidth, beyond the cache"] = cell
+        if all("peak_bytes" in row for row in rows):
             shares = [memory_share(row) for row in members]
             whose = f"the {shown_form} form's" if shown_form else "the leanest rival's"
             line[f"Of {whose} peak memory"] = f"{geometric_mean(shares):.0%} ({max(shares):.0%})"
         lines.append(line)
-    return _table(lines)
+    return lines
 
 
-def details(rows: list[Row]) -> str:
-    """A Markdown table with a line for each case."""
-    lines = []
+def details(rows: list[Row]) -> list[TableLine]:
+    """A line for each case."""
+    lines: list[TableLine] = []
     for row in rows:
-        line: TableLine = dict(row["case"])
+        line: dict[str, object] = dict(row["case"])
         for mode, times in row["microseconds"].items():
             rival = best_rival(row, mode)
             line[f"{mode}: ours, µs"] = f"{times['ours']:,.1f}"
@@ -114,6 +106,8 @@ def details(rows: list[Row]) -> str:
             line[f"{mode}: speed-up"] = f"{speedup(row, mode):.2f}"
             if row["shown"]:
                 line[f"{mode}: {row['shown']}, µs"] = f"{best_rival(row, mode, shown=True).microseconds:,.1f}"
+        if "peak_bytes" in row:
+            line["peak MB (best rival's)"] = f"{_peak_megabytes(row, 'ours'):,.2f} ({_rival_megabytes(row):,.2f})"
         bandwidth = _per_second(row, row["necessary_bytes"])
         line["GB/s (of copy)"] = f"{bandwidth / 1e9:,.0f} ({copy_share(row):.0%})"
         if row["flops"]:
@@ -121,37 +115,51 @@ def details(rows: list[Row]) -> str:
             peak_rate = row["matmul_flops_per_second"][row["case"]["dtype"]]
             line["GFLOP/s (of a large matmul)"] = f"{rate / 1e9:,.0f} ({rate / peak_rate:.0%})"
         lines.append(line)
-    return _table(lines)
+    return lines
 
 
-def plot(rows: list[Row], groups: Sequence[str], path: Path) -> None:
-    """Save a scatter plot of speed-up against size to `path`, with a panel for each mode."""
-    modes = list(rows[0]["microseconds"])
-    figure = Figure(figsize=(1 + 4.5 * len(modes), 3.6), layout="constrained")
-    (panels,) = figure.subplots(1, len(modes), sharey=True, squeeze=False)
-    for axes, mode in zip(panels, modes, strict=True):
-        for label, members in _grouped(rows, groups).items():
-            sizes = [row["necessary_bytes"] / 1e6 for row in members]
-            axes.scatter(sizes, [speedup(row, mode) for row in members], s=14, label=label)
-        axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(xscale="log", xlabel="necessary megabytes", title=mode)
-        axes.grid(alpha=0.3)
-    figure.axes[0].set(ylabel="speed-up over the best rival", ylim=(0, None))
-    figure.axes[0].legend(fontsize="x-small")
-    figure.suptitle(f"{path.stem} on {rows[0]['machine']['device']}", parse_math=False)
-    figure.savefig(path, dpi=110)
+def _peak_megabytes(row: Row, form: str) -> float:
+    return row["peak_bytes"][form] / 1e6
 
 
-def write(rows: list[Row], groups: Sequence[str], results: Path) -> str:
-    """Write the tables and the plot beside the `results` file, and return the summary."""
-    measured = [row for row in rows if "error" not in row]
-    head = [f"# {results.stem}", *(f"Failed: {row['case']}: {row['error']!r}" for row in rows if "error" in row)]
-    tail = []
-    if measured:
-        machine = ", ".join(f"{key} {value}" for key, value in measured[0]["machine"].items())
-        head += [f"{machine}. Copy bandwidth {measured[0]['copy_bytes_per_second'] / 1e9:,.0f} GB/s."]
-        head += ["Geometric means, with the worst case in brackets.", summary(measured, groups)]
-        tail = [details(measured)]
-        plot(measured, groups, results.with_suffix(".png"))
-    results.with_suffix(".md").write_text("\n\n".join(head + tail) + "\n", encoding="utf-8")
-    return "\n\n".join(head)
+def _rival_megabytes(row: Row) -> float:
+    return _peak_megabytes(row, best_rival(row, "eager").name)
+
+
+def for_a_paper(rows: list[Row]) -> list[TableLine]:
+    """A line for each case, in few enough columns for a page."""
+    lines: list[TableLine] = []
+    for row in rows:
+        line: dict[str, object] = {key: value for key, value in row["case"].items() if _tells_apart(key, rows)}
+        for mode, times in row["microseconds"].items():
+            line[f"{mode}, µs"] = f"{times['ours']:,.1f}"
+            line[f"{mode}, speed-up"] = f"{speedup(row, mode):.2f}"
+        if "peak_bytes" in row:
+            line["MB"] = f"{_peak_megabytes(row, 'ours'):,.2f}"
+            line["rival's MB"] = f"{_rival_megabytes(row):,.2f}"
+        lines.append(line)
+    return lines
+
+
+def _tells_apart(key: str, rows: list[Row]) -> bool:
+    """False for an option that is off in every case."""
+    return any(row["case"].get(key, False) is not False for row in rows)
+
+
+def records(rows: list[Row]) -> list[TableLine]:
+    """Plain numbers for each case, mode and form, with the machine and its versions."""
+    return [
+        {
+            **row["case"],
+            "mode": mode,
+            "form": form,
+            "microseconds": microseconds,
+            "speedup_of_ours": round(microseconds / times["ours"], 3),
+            "peak_bytes": row.get("peak_bytes", {}).get(form, ""),
+            **row["machine"],
+            "date": row["date"],
+        }
+        for row in rows
+        for mode, times in row["microseconds"].items()
+        for form, microseconds in times.items()
+    ]

@@ -3,21 +3,44 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from bench.suite import Case, Contest, Size, Suite, dtypes_for
+from statm_kernels.diagnostics.bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels.diagnostics.timing import Call
-from statm_kernels.layers.statm_dynamics import age_codes
+from statm_kernels.layers.statm_dynamics import STATMDynamics, age_codes
 from statm_kernels.runtime import compat
-from statm_models import create
-from statm_models.tracking.slotformer import SlotFormer
 
 BURN_IN = 6
 STEPS = 42
-TOY_OVERRIDES = {"dim": 16, "heads": 1, "mlp_dim": 16, "layers": 2}
+SLOT_DIM = 128
+CLEVRER = {"dim": 256, "heads": 8, "mlp_dim": 1024, "layers": 4}
+TOY = {"dim": 16, "heads": 1, "mlp_dim": 16, "layers": 2}
+
+
+class SlotFormer(nn.Module):
+    """The rival (Wu et al., 2023): torch's transformer over all slots of the last `BURN_IN` frames."""
+
+    def __init__(self, dim: int, heads: int, mlp_dim: int, layers: int) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(dim, heads, mlp_dim, batch_first=True, norm_first=True)
+        self.in_proj = nn.Linear(SLOT_DIM, dim)
+        self.transformer_encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+        self.out_proj = nn.Linear(dim, SLOT_DIM)
+
+    def rollout(self, clip: Tensor, steps: int) -> Tensor:
+        """Predict [B, steps, N, D] from a clip [B, BURN_IN, N, D], as the published code does."""
+        codes = age_codes(BURN_IN, self.in_proj.out_features, clip).flip(0)[:, None]
+        future = []
+        for _ in range(steps):
+            tokens = self.transformer_encoder((self.in_proj(clip) + codes).flatten(1, 2))
+            future.append(self.out_proj(tokens[:, -clip.shape[2] :]))
+            clip = torch.cat([clip[:, 1:], future[-1][:, None]], dim=1)
+        return torch.stack(future, dim=1)
+
 
 LeanStep = Callable[[SlotFormer, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -27,6 +50,8 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     dtypes = dtypes_for(device, size)
     if size == "toy":
         return [{"batch": 1, "slots": 2, "steps": 2, "toy": True, "dtype": dtypes[-1]}]
+    if size == "quick":
+        return [{"batch": 4, "slots": 7, "steps": STEPS, "dtype": dtypes[-1]}]
     if size == "short":
         return [{"batch": 64, "slots": 7, "steps": STEPS, "dtype": dtype} for dtype in dtypes]
     return [
@@ -77,10 +102,10 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     dtype = getattr(torch, case["dtype"])
     steps = case["steps"]
-    overrides = TOY_OVERRIDES if case.get("toy") else {}
-    ours = create("statm_dynamics", size=None, **overrides).predictor.to(device, dtype).eval()
-    slotformer = create("slotformer", size=None, **overrides).predictor.to(device, dtype).eval()
-    clip = torch.randn(case["batch"], BURN_IN, case["slots"], 128, dtype=dtype, device=device)
+    sizes: dict[str, Any] = TOY if case.get("toy") else CLEVRER
+    ours = STATMDynamics(SLOT_DIM, capacity=BURN_IN, **sizes).to(device, dtype).eval()
+    slotformer = SlotFormer(**sizes).to(device, dtype).eval()
+    clip = torch.randn(case["batch"], BURN_IN, case["slots"], SLOT_DIM, dtype=dtype, device=device)
     forms: dict[str, Callable[[Tensor, int], Tensor]] = {
         "ours": ours.rollout,
         "unmodified": slotformer.rollout,
@@ -95,4 +120,4 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     return Contest(calls, necessary_bytes=steps * weights * dtype.itemsize, flops=2 * weights * tokens)
 
 
-SUITE = Suite(cases, contest, groups=("dtype", "batch"))
+SUITE = Suite(cases, contest, groups=("dtype", "batch"), sizes={name: name for name in ("batch", "slots", "steps")})

@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from bench.suite import Case, Contest, Size, Suite, dtypes_for
-from statm_kernels import ragged_attention
+from statm_kernels.diagnostics.bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels.diagnostics.rivals import with_backward
+from statm_kernels.ops.ragged import ragged_attention
 
-HEADS = 8
-HEAD_DIM = 242
+HEADS = {"heads": 8, "head_dim": 242}  # STKET's
 FRAMES = 23
 LAYERS = ("skel", "tkel 1", "tkel 2", "sta 1", "sta 2")  # STKET's attention layers
 
@@ -45,10 +44,11 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     dtypes = dtypes_for(device, size)
     chosen = {
         "toy": product(["tkel 2"], [1], dtypes),
+        "quick": product(["tkel 1"], [8], dtypes),
         "short": product(["tkel 1", "sta 1"], [32], dtypes),
         "full": product(LAYERS, [1, 8, 64], dtypes),
     }[size]
-    return [{"layer": layer, "videos": videos, "dtype": dtype} for layer, videos, dtype in chosen]
+    return [{"layer": layer, "videos": videos, **HEADS, "dtype": dtype} for layer, videos, dtype in chosen]
 
 
 def group_sizes(layer: str, videos: int) -> GroupSizes:
@@ -81,8 +81,9 @@ def _padding(sizes: GroupSizes) -> Padding:
 
 
 def padded_sdpa(q: Tensor, k: Tensor, v: Tensor, padding: Padding) -> tuple[Tensor]:
-    """SDPA on padded groups, from and to packed rows [rows, HEADS, HEAD_DIM]."""
-    extra = -HEAD_DIM % 8 if q.is_cuda else 0  # a GPU's fused kernels need a multiple of 8
+    """SDPA on padded groups, from and to packed rows [rows, heads, head_dim]."""
+    head_dim = q.shape[2]
+    extra = -head_dim % 8 if q.is_cuda else 0  # a GPU's fused kernels need a multiple of 8
 
     def padded(x: Tensor, rows: Tensor) -> Tensor:
         return functional.pad(x, (0, extra))[rows].transpose(1, 2)
@@ -92,16 +93,18 @@ def padded_sdpa(q: Tensor, k: Tensor, v: Tensor, padding: Padding) -> tuple[Tens
         padded(k, padding.key_rows),
         padded(v, padding.key_rows),
         attn_mask=padding.key_mask[:, None, None],
-        scale=HEAD_DIM**-0.5,
+        scale=head_dim**-0.5,
     )
-    return (out.transpose(1, 2).flatten(0, 1)[padding.real_queries, :, :HEAD_DIM],)
+    return (out.transpose(1, 2).flatten(0, 1)[padding.real_queries, :, :head_dim],)
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask) -> tuple[Tensor]:
     """FlexAttention on the packed rows as one sequence, with heads padded to a power of two."""
-    q, k, v = (functional.pad(x, (0, 256 - HEAD_DIM)).transpose(0, 1)[None] for x in (q, k, v))
-    out = flex_attention(q, k, v, block_mask=blocks, scale=HEAD_DIM**-0.5)
-    return (out[0].transpose(0, 1)[..., :HEAD_DIM],)
+    head_dim = q.shape[2]
+    extra = max(16, 1 << (head_dim - 1).bit_length()) - head_dim
+    q, k, v = (functional.pad(x, (0, extra)).transpose(0, 1)[None] for x in (q, k, v))
+    out = flex_attention(q, k, v, block_mask=blocks, scale=head_dim**-0.5)
+    return (out[0].transpose(0, 1)[..., :head_dim],)
 
 
 def _block_mask(sizes: GroupSizes, device: torch.device) -> BlockMask:
@@ -119,8 +122,8 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     torch.manual_seed(0)
     sizes = GroupSizes._make(x.to(device) for x in group_sizes(case["layer"], case["videos"]))
     random_leaf = partial(torch.randn, dtype=getattr(torch, case["dtype"]), device=device, requires_grad=True)
-    q = random_leaf(int(sizes.queries.sum()), HEADS, HEAD_DIM)
-    k = random_leaf(int(sizes.keys.sum()), HEADS, HEAD_DIM)
+    q = random_leaf(int(sizes.queries.sum()), case["heads"], case["head_dim"])
+    k = random_leaf(int(sizes.keys.sum()), case["heads"], case["head_dim"])
     v = random_leaf(k.shape)
     q_offsets = _offsets(sizes.queries)
     k_offsets = _offsets(sizes.keys)
@@ -137,4 +140,6 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     return Contest(calls, necessary_bytes=5 * q.nbytes + 6 * k.nbytes)
 
 
-SUITE = Suite(cases, contest, groups=("dtype", "videos"))
+SUITE = Suite(
+    cases, contest, groups=("dtype", "videos"), sizes={"batch": "videos", "heads": "heads", "head_dim": "head_dim"}
+)

@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from bench.suite import Case, Contest, Size, Suite, dtypes_for
+from statm_kernels.diagnostics.bench.suite import Case, Contest, Size, Suite, dtypes_for
 from statm_kernels.diagnostics.rivals import Workload
 
 BATCHES = (1, 32, 256)
@@ -23,7 +23,9 @@ _SHORT_SHAPES = [SHAPES[index] for index in (0, 2, 4, 6, 10, 12, 14, 16, 19, 21,
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size, each forward and then with backward."""
     dtypes = dtypes_for(device, "full")
-    if size == "toy":
+    if size == "quick":
+        workloads = [Workload(batch=32, slots=11, memory=24, heads=4, width=32, dtype=dtypes[-1])]
+    elif size == "toy":
         workloads = [Workload(batch=2, slots=3, memory=2, heads=2, width=8)]
     elif size == "short":  # the shapes take turns at the dtypes, and at `separate`
         workloads = [
@@ -45,4 +47,9 @@ def contest(case: Case, device: torch.device, compiled: bool) -> Contest:
     return Contest(calls, necessary_bytes=workload.necessary_bytes, resident_bytes=workload.ring_bytes)
 
 
-SUITE = Suite(cases, contest, groups=("dtype", "backward"))
+SUITE = Suite(
+    cases,
+    contest,
+    groups=("dtype", "backward"),
+    sizes={"batch": "batch", "slots": "slots", "memory": "memory", "heads": "heads", "head_dim": "width"},
+)

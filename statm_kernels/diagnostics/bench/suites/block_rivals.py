@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels import STATM
+from statm_kernels.layers.statm import STATM
 
 # A rival of the op: (q_time, keys, values, q, k, v, separate) -> (time, space), or their sum.
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], tuple[Tensor, ...]]
@@ -47,6 +47,8 @@ def ring_step(
 def growing_step(block: STATM, attention: Attention, slots: Tensor, cache: KVCache | None) -> tuple[Tensor, KVCache]:
     """A training step on slots [B, N, D]. Returns the prediction, and a new cache with one more frame."""
     q, k, v, q_time, k_time, v_time = _project(block, slots)
+    if cache is not None and cache.keys.shape[3] == block.capacity:
+        cache = KVCache(cache.keys[:, :, :, 1:], cache.values[:, :, :, 1:])
     past_keys = [] if cache is None else [cache.keys]
     past_values = [] if cache is None else [cache.values]
     keys = torch.cat([*past_keys, k_time.unsqueeze(3)], 3)

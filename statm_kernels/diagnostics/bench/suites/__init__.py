@@ -1,0 +1,12 @@
+"""The suites for the ops and layers, by name."""
+
+from statm_kernels.diagnostics.bench.suites import block, decoder, dynamics, ragged, slot_attention, time_space
+
+SUITES = {
+    "time_space": time_space.SUITE,
+    "block": block.SUITE,
+    "slot_attention": slot_attention.SUITE,
+    "ragged": ragged.SUITE,
+    "dynamics": dynamics.SUITE,
+    "decoder": decoder.SUITE,
+}
