@@ -103,7 +103,8 @@ def _add_entries(
             was_accelerated = (acceleration := acceleration_of(module)) is not None and bool(acceleration.verdicts)
             entries = report.replaced if was_accelerated else report.left
             detail = "as before" if was_accelerated else "run did not call it with plain tensors"
-            entries.append(Entry(name, class_name, adapters[0].kind, detail))
+            if was_accelerated or adapters[0].reports_uncalled:
+                entries.append(Entry(name, class_name, adapters[0].kind, detail))
         return
     is_partly_replaced = any(verdict.replacement is not None for _, verdict in findings)
     for training, (adapter, replacement, reason) in findings:

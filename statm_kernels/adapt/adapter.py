@@ -60,6 +60,10 @@ class Adapter(ABC):
     # True if its replacements run the module's own `forward`, and so follow its hooks, shapes and numbers unaided.
     # Otherwise each new shape or number needs a new proof, and a module with hooks inside it runs its own code.
     runs_original: ClassVar[bool] = False
+    # False if the module's own code is the best path on some devices, so that taking it deserves no warning.
+    warns: ClassVar[bool] = True
+    # False for a kind so common that the report lists only those that are replaced.
+    reports_uncalled: ClassVar[bool] = True
 
     @abstractmethod
     def resembles(self, module: nn.Module) -> bool:

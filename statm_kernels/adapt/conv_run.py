@@ -141,7 +141,8 @@ class ConvRun:
         if hidden is None:
             x = last.convolve(x, relu=False)
         else:
-            assert hidden.bias is not None and last.bias is not None
+            assert hidden.bias is not None
+            assert last.bias is not None
             x = hidden.convolve(x, bias=False, relu=False)
             pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
             x = rectified_readout(pixels, hidden.bias, last.weight.flatten(1), last.bias).unflatten(2, x.shape[2:])

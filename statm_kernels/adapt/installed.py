@@ -55,7 +55,11 @@ class Acceleration:
         if verdict.replacement is not None:
             return verdict.replacement(module, original, call)
         if self.findings is None:
-            say_slower(module, verdict.reason or "it is no longer the layer that was accelerated")
+            reason = verdict.reason or "it is no longer the layer that was accelerated"
+            if any(adapter.warns for adapter in self.adapters):
+                say_slower(module, reason)
+            else:
+                paths.note(module, "its own code", verdict.reason)
         return original(*call.args, **call.kwargs)
 
     def _verdict(self, module: nn.Module, call: Call) -> Verdict:

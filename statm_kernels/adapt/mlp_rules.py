@@ -187,7 +187,8 @@ def _relu(x: Tensor, inplace: bool = False) -> Deferral | Tensor | None:
         rectified_network = replace(network, is_rectified=True, has_views=False)
         return Deferral(Activations(rectified_network, range(network.width)), x.shape, x.dtype)
     rectified = functional.relu(x)
-    assert isinstance(x, Deferred) and isinstance(rectified, Deferred)
+    assert isinstance(x, Deferred)
+    assert isinstance(rectified, Deferred)
     if x.node.value is not None:  # something may hold a view of it
         return None
     x.node = rectified.node

@@ -23,10 +23,10 @@ _LARGE_MATMUL = 1 << 22
 # So many rows of a linear layer's input show whether it is that large.
 _PROOF_ROWS = 256
 
-_CHUNKED = "convolutions on Winograd, in chunks that the backward pass recomputes"
-_WINOGRAD = "convolutions on Winograd"
-_FUSED = "convolutions channels-last, with fused bias and ReLU"
-_MATMUL = "linear layers on our matmul"
+_CHUNKED = "Winograd kernels, in chunks that the backward pass recomputes"
+_WINOGRAD = "Winograd kernels"
+_FUSED = "channels-last, with fused bias and ReLU"
+_MATMUL = "our CPU matmul"
 
 
 @dataclass
@@ -62,6 +62,7 @@ class FasterSequential(Replacement):
 
 class _SequentialAdapter(Adapter):
     runs_original = True
+    warns = False
 
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
         if len(call.args) != 1 or call.kwargs:
@@ -89,9 +90,10 @@ class ConvStackAdapter(_SequentialAdapter):
 
 
 class LinearStackAdapter(_SequentialAdapter):
-    """A large MLP on a CPU. Others are too common to be reported."""
+    """A large MLP on a CPU."""
 
     kind = "linear layers"
+    reports_uncalled = False
 
     def resembles(self, module: nn.Module) -> bool:
         if not _is_sequential(module) or ConvStackAdapter().resembles(module):
