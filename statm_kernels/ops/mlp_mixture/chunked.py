@@ -1,6 +1,6 @@
 """The folded mixture, chunk by chunk, as one node of autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from statm_kernels.ops.mlp_mixture.chunk_passes import ChunkPasses, Saved
 from statm_kernels.ops.mlp_mixture.chunks import Chunk
 from statm_kernels.ops.mlp_mixture.folded import Folded, mix_folded
+from statm_kernels.ops.mlp_mixture.totals import Totals
 from statm_kernels.runtime import compat, paths
 from statm_kernels.runtime.op import any_needs_grad, beyond_kernels
 
@@ -17,21 +18,23 @@ class _Call(NamedTuple):
     chunks: list[Chunk]
     masks_dtype: torch.dtype
     with_features: bool
-    training: bool
+    kept_layers: int | None  # how many of `Folded.hidden` wait for the backward pass; None if there is none
 
 
 def mix_chunked(
-    folded: Folded, chunks: list[Chunk], masks_dtype: torch.dtype, with_features: bool
+    folded: Folded, chunks: list[Chunk], masks_dtype: torch.dtype, with_features: bool, recomputes_last: bool = False
 ) -> tuple[Tensor, ...]:
-    """What `mix_folded` gives."""
+    """What `mix_folded` gives. With `recomputes_last` the backward pass computes the last hidden layer again."""
     tensors = folded.flatten()
-    return MlpMixture.apply(_Call(chunks, masks_dtype, with_features, any_needs_grad(tensors)), *tensors)
+    kept_layers = max(0, len(folded.hidden) - recomputes_last) if any_needs_grad(tensors) else None
+    return MlpMixture.apply(_Call(chunks, masks_dtype, with_features, kept_layers), *tensors)
 
 
 class _Context(Protocol):
     """Autograd's `ctx`, with what `MlpMixture` puts on it."""
 
     call: _Call
+    hidden: list[list[Tensor]]  # of each chunk
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
@@ -41,7 +44,11 @@ class _Context(Protocol):
 
 
 class MlpMixture(torch.autograd.Function):
-    """Takes `Folded.flatten()`. It saves those tensors, and after them each chunk's `Saved`."""
+    """Takes `Folded.flatten()`. It saves those tensors, and after them each chunk's `Saved`.
+
+    Autograd would hold saved hidden layers to the end of the backward pass, beside their gradients. So they are kept on
+    `ctx`, and freed one by one, unless saved-tensor hooks (a checkpoint's, for one) have to see them.
+    """
 
     @staticmethod
     def forward(ctx: _Context, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -52,14 +59,17 @@ class MlpMixture(torch.autograd.Function):
         masks = folded.slot_terms.new_empty(frames, slots, patches, dtype=call.masks_dtype)
         features = folded.slot_terms.new_empty(frames, patches, channels) if call.with_features else None
 
+        hooked = compat.may_have_saved_tensor_hooks()
         kept: list[Tensor | None] = []
+        ctx.hidden = []
         with compat.autocast_disabled():
             passes = ChunkPasses(folded)
             with paths.if_watched("mlp_mixture", passes.matmuls.backend_name):
                 for chunk in call.chunks:
-                    saved = passes.forward(chunk, masks, features, call.training)
-                    if call.training:
-                        kept += [saved.masks, saved.mixed, *saved.hidden]
+                    saved = passes.forward(chunk, masks, features, call.kept_layers or 0)
+                    if call.kept_layers is not None:
+                        kept += [saved.masks, saved.mixed, *(saved.hidden if hooked else [])]
+                        ctx.hidden.append([] if hooked else saved.hidden)
         ctx.call = call
         ctx.save_for_backward(*tensors, *kept)
         ctx.set_materialize_grads(False)
@@ -75,28 +85,25 @@ class MlpMixture(torch.autograd.Function):
         saved_tensors = ctx.saved_tensors
         tensors = saved_tensors[: len(needed)]
         kept = saved_tensors[len(needed) :]
+        hidden_by_chunk = ctx.hidden
+        ctx.hidden = [[] for _ in hidden_by_chunk]  # a second pass, after `retain_graph`, computes them again
         with compat.autocast_disabled():
             if beyond_kernels([grad_masks, grad_features]):
                 return None, *_differentiable_grads(ctx.call, tensors, [grad_masks, grad_features])
-            totals = [_zero_total(x, wanted) for x, wanted in zip(tensors, needed, strict=True)]
-            passes = ChunkPasses(Folded.unflatten(tensors))
             chunks = ctx.call.chunks
+            totals = Totals(tensors, needed, len(chunks))
+            passes = ChunkPasses(Folded.unflatten(tensors))
             with paths.if_watched("mlp_mixture_backward", passes.matmuls.backend_name):
-                for chunk, saved in zip(chunks, _by_chunk(kept, len(chunks)), strict=True):
-                    passes.backward(chunk, saved, grad_masks, grad_features, Folded.unflatten(totals))
-        return None, *(total if wanted else None for total, wanted in zip(totals, needed, strict=True))
+                for chunk, saved in zip(chunks, _by_chunk(kept, hidden_by_chunk), strict=True):
+                    passes.backward(chunk, saved, grad_masks, grad_features, totals)
+        return None, *totals.results()
 
 
-def _zero_total(x: Tensor, wanted: bool) -> Tensor:
-    """Where the chunks' gradients of `x` add up, in float32 at least. It is empty if they are not wanted."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.new_zeros(x.shape, dtype=dtype) if wanted else x.new_empty(0)
-
-
-def _by_chunk(kept: Sequence[Tensor], chunk_count: int) -> list[Saved]:
-    size = len(kept) // chunk_count
-    groups = (kept[start : start + size] for start in range(0, len(kept), size))
-    return [Saved(masks, mixed, hidden) for masks, mixed, *hidden in groups]
+def _by_chunk(kept: Sequence[Tensor], hidden_by_chunk: list[list[Tensor]]) -> Iterator[Saved]:
+    size = len(kept) // len(hidden_by_chunk)
+    for index, hidden in enumerate(hidden_by_chunk):
+        masks, mixed, *hooked_hidden = kept[index * size : (index + 1) * size]
+        yield Saved(masks, mixed, hooked_hidden or hidden)
 
 
 def _differentiable_grads(

@@ -11,6 +11,7 @@ from torch import Tensor
 from statm_kernels import _cpu
 from statm_kernels.ops.linear import cpp_backend as dense
 from statm_kernels.ops.mlp_mixture.torch_matmuls import TorchMatmuls
+from statm_kernels.ops.mlp_mixture.totals import Total
 
 
 class CppMatmuls(TorchMatmuls):
@@ -22,11 +23,11 @@ class CppMatmuls(TorchMatmuls):
         bias = self.folded.hidden[index].bias
         return sparse_matmul(x, self._transposed_weights[index], bias=bias, relu=True)
 
-    def hidden_input_grad(self, index: int, grad_output: Tensor, x: Tensor) -> Tensor:
-        return sparse_matmul(grad_output, self.folded.hidden[index].weight, gate=x)
+    def hidden_input_grad(self, index: int, grad_output: Tensor, gate: Tensor) -> Tensor:
+        return sparse_matmul(grad_output, self.folded.hidden[index].weight, gate=gate)
 
-    def add_hidden_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
-        sparse_matmul(grad_output, x, a_transposed=True, accumulate_into=total)
+    def add_hidden_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
+        total.value = sparse_matmul(grad_output, x, a_transposed=True, accumulate_into=total.value)
 
     def output(self, x: Tensor, out: Tensor) -> None:
         dense.linear(x, self.folded.output.weight, self.folded.output.bias, out=out)
@@ -34,8 +35,8 @@ class CppMatmuls(TorchMatmuls):
     def output_input_grad(self, grad_output: Tensor) -> Tensor:
         return dense.input_grad(grad_output, self.folded.output.weight)
 
-    def add_output_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
-        dense.weight_grad(grad_output, x, accumulate_into=total)
+    def add_output_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
+        total.value = dense.weight_grad(grad_output, x, accumulate_into=total.value)
 
     @cached_property
     def _transposed_weights(self) -> list[Tensor]:

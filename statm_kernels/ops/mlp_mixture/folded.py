@@ -24,7 +24,7 @@ class Layer(NamedTuple):
 
 
 class Folded(NamedTuple):
-    """All that the mixture depends on after its first layer; or the gradients of that."""
+    """All that the mixture depends on after its first layer, in one dtype."""
 
     slot_terms: Tensor  # [F, N, H]
     position_terms: Tensor  # [P, H], with the first layer's bias
@@ -44,23 +44,21 @@ class Folded(NamedTuple):
         output, *hidden = (Layer(weight, bias) for weight, bias in zip(rest[::2], rest[1::2], strict=True))
         return Folded(slot_terms, position_terms, logit_weight, output, hidden)
 
-    def in_compute_dtype(self) -> "Folded":
-        """With the weights in the dtype that autocast, if it is on, gave the first layer's terms."""
-        return Folded.unflatten([x.to(self.slot_terms.dtype).contiguous() for x in self.flatten()])
-
 
 def fold(slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Folded:
     """Apply the first layer, and split the last. The arguments are those of `mlp_mixture`."""
-    first, *hidden, last = (
-        Layer(weight, weight.new_zeros(weight.shape[0]) if bias is None else bias)
-        for weight, bias in zip(weights, biases, strict=True)
+    slot_terms = linear(slots, weights[0])
+    dtype = slot_terms.dtype  # autocast's, if that is on
+    *hidden, last = (
+        Layer(weight.to(dtype), slot_terms.new_zeros(weight.shape[0]) if bias is None else bias.to(dtype))
+        for weight, bias in zip(weights[1:], biases[1:], strict=True)
     )
     sizes = [last.weight.shape[0] - 1, 1]
     output_weight, logit_weight = last.weight.split(sizes)
     output_bias, _ = last.bias.split(sizes)
     return Folded(
-        slot_terms=linear(slots, first.weight),
-        position_terms=linear(position, first.weight, first.bias),
+        slot_terms=slot_terms,
+        position_terms=linear(position, weights[0], biases[0]),
         logit_weight=logit_weight.squeeze(0),
         output=Layer(output_weight, output_bias),
         hidden=hidden,
@@ -69,7 +67,6 @@ def fold(slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Seq
 
 def mix_folded(folded: Folded, masks_dtype: torch.dtype, with_features: bool) -> tuple[Tensor, ...]:
     """The masks and, if asked for, the features, in torch's own ops: for compilers and second derivatives."""
-    folded = folded.in_compute_dtype()
     x = (folded.slot_terms[:, :, None] + folded.position_terms).relu()
     for layer in folded.hidden:
         x = functional.linear(x, layer.weight, layer.bias).relu()

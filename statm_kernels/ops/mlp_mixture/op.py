@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from statm_kernels.ops.mlp_mixture.chunk_passes import runs_own_matmuls
 from statm_kernels.ops.mlp_mixture.chunked import mix_chunked
-from statm_kernels.ops.mlp_mixture.chunks import split, with_recomputation
+from statm_kernels.ops.mlp_mixture.chunks import split
 from statm_kernels.ops.mlp_mixture.folded import Folded, fold, mix_folded
 from statm_kernels.ops.mlp_mixture.reference import mlp_mixture_reference
 from statm_kernels.runtime import backend, compat
@@ -57,20 +57,16 @@ def mlp_mixture_loss(
     A few frames at a time are decoded and differentiated, so nothing is kept for long and no matmul runs twice.
     """
     folded = fold(slots, position, weights, biases)
-    training = any_needs_grad(folded.flatten())
     # Float16 gradients are in range only under the loss scale, which does not arrive before the backward pass.
-    if not _can_chunk(folded) or (training and folded.slot_terms.dtype == torch.float16):
-        _, features = _mix(folded, with_features=True)
+    needs_loss_scale = folded.slot_terms.dtype == torch.float16 and any_needs_grad(folded.flatten())
+    groups = _frame_groups(folded) if _can_chunk(folded) and not needs_loss_scale else []
+    if len(groups) <= 1:
+        _, features = _mix(folded, with_features=True, may_recompute=False)
         sums = terms(features, slice(None))
         return sums.sum(), sums.detach()
 
-    groups = [chunk.frames for chunk in split(folded, training) if chunk.patches.start == 0]
-    masks_dtype = _masks_dtype(folded)
-
     def group_terms(index: int, slot_terms: Tensor, shared: Sequence[Tensor]) -> Tensor:
-        group = Folded.unflatten([slot_terms, *shared])
-        chunks = split(group, training=False)  # the groups have bounded the memory already
-        _, features = mix_chunked(group, chunks, masks_dtype, with_features=True)
+        _, features = _mix(Folded.unflatten([slot_terms, *shared]), with_features=True, may_recompute=False)
         return terms(features, groups[index])
 
     slot_terms, *shared = folded.flatten()
@@ -78,12 +74,18 @@ def mlp_mixture_loss(
     return chunked_sum(group_terms, slot_terms, sizes, shared, repeatable=True)
 
 
-def _mix(folded: Folded, with_features: bool) -> tuple[Tensor, ...]:
+def _mix(folded: Folded, with_features: bool, may_recompute: bool = True) -> tuple[Tensor, ...]:
     if not _can_chunk(folded):
         return mix_folded(folded, _masks_dtype(folded), with_features)
-    chunks = split(folded, training=any_needs_grad(folded.flatten()))
-    chunks = with_recomputation(chunks, folded, runs_own_matmuls(folded))
-    return mix_chunked(folded, chunks, _masks_dtype(folded), with_features)
+    chunks = split(folded, keeps_hidden=any_needs_grad(folded.flatten()))
+    # Our matmuls are fast enough to spend a sixth more on keeping half as much. With torch's, speed comes first.
+    recomputes_last = may_recompute and runs_own_matmuls(folded)
+    return mix_chunked(folded, chunks, _masks_dtype(folded), with_features, recomputes_last)
+
+
+def _frame_groups(folded: Folded) -> list[slice]:
+    """The frames that a loss decodes together: those of a chunk, or the one that several chunks share."""
+    return [chunk.frames for chunk in split(folded, keeps_hidden=False) if chunk.patches.start == 0]
 
 
 def _can_chunk(folded: Folded) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from statm_kernels.ops.mlp_mixture.folded import Folded
+from statm_kernels.ops.mlp_mixture.totals import Total
 from statm_kernels.runtime import compat
 
 
@@ -20,13 +21,13 @@ class TorchMatmuls:
         layer = self.folded.hidden[index]
         return compat.addmm_relu(layer.bias, x, layer.weight.T)
 
-    def hidden_input_grad(self, index: int, grad_output: Tensor, x: Tensor) -> Tensor:
-        """The gradient of that layer's input `x`, taken back through the ReLU that made `x`."""
-        return relu_backward_(grad_output @ self.folded.hidden[index].weight, x)
+    def hidden_input_grad(self, index: int, grad_output: Tensor, gate: Tensor) -> Tensor:
+        """The gradient of that layer's input, taken back through the ReLU before it, whose `relu_gate` this is."""
+        return relu_backward_(grad_output @ self.folded.hidden[index].weight, gate)
 
-    def add_hidden_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    def add_hidden_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
         """Add `grad_output.T @ x` to `total`."""
-        _add_matmul(total, grad_output.T, x)
+        total.add(grad_output.T @ x)
 
     def output(self, x: Tensor, out: Tensor) -> None:
         """Write the output layer's result into `out`."""
@@ -36,18 +37,21 @@ class TorchMatmuls:
         """The gradient of the output layer's input."""
         return grad_output @ self.folded.output.weight
 
-    def add_output_weight_grad(self, total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    def add_output_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
         """Add `grad_output.T @ x` to `total`."""
-        _add_matmul(total, grad_output.T, x)
+        total.add(grad_output.T @ x)
 
 
-def relu_backward_(grad: Tensor, out: Tensor) -> Tensor:
-    """Zero `grad`, in place, where the ReLU that gave `out` was off."""
-    return torch.ops.aten.threshold_backward.grad_input(grad, out, 0, grad_input=grad)
+def relu_gate(out: Tensor) -> Tensor:
+    """What `relu_backward_` needs of a ReLU's output.
+
+    A GPU's chunk is large, so there it is a bool tensor, and the output can be freed before its gradient is allocated.
+    """
+    return out if out.is_cpu else out <= 0
 
 
-def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.dtype == a.dtype:
-        torch.addmm(total, a, b, out=total)
-    else:
-        total += a @ b
+def relu_backward_(grad: Tensor, gate: Tensor) -> Tensor:
+    """Zero `grad`, in place, where the ReLU was off."""
+    if gate.dtype == torch.bool:
+        return grad.masked_fill_(gate, 0)
+    return torch.ops.aten.threshold_backward.grad_input(grad, gate, 0, grad_input=grad)
