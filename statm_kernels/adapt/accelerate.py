@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from statm_kernels.adapt.adapter import Adapter
 from statm_kernels.adapt.decoder_adapters import MLPDecoderAdapter, TransformerDecoderAdapter
-from statm_kernels.adapt.installed import Verdict, acceleration_of, host_class, install, uninstall
+from statm_kernels.adapt.installed import Verdict, acceleration_of, host_class, install, uninstall, untried
 from statm_kernels.adapt.report import Entry, Report
 from statm_kernels.adapt.sequential import ConvStackAdapter, LinearStackAdapter
 from statm_kernels.adapt.slot_adapter import SlotAttentionAdapter
@@ -56,7 +56,7 @@ def accelerate(model: nn.Module, run: Callable[[], object]) -> Report:
     try:
         for name, (module, adapters) in candidates.items():
             if (reason := _why_not_installable(module)) is not None:
-                findings[name] = [(training, Verdict(adapters[0], None, reason)) for training in (True, False)]
+                findings[name] = [(training, untried(adapters, reason)) for training in (True, False)]
             else:
                 acceleration = acceleration_of(module) or install(module, adapters)
                 findings[name] = acceleration.findings = []
@@ -98,14 +98,11 @@ def _add_entries(
     report: Report, name: str, module: nn.Module, adapters: Sequence[Adapter], findings: Sequence[tuple[bool, Verdict]]
 ) -> None:
     class_name = host_class(module).__name__
-    if not findings:
-        if not any(entry.name == "" or name.startswith(f"{entry.name}.") for entry in report.replaced):
-            was_accelerated = (acceleration := acceleration_of(module)) is not None and bool(acceleration.verdicts)
-            entries = report.replaced if was_accelerated else report.left
-            detail = "as before" if was_accelerated else "run did not call it with plain tensors"
-            if was_accelerated or adapters[0].reports_uncalled:
-                entries.append(Entry(name, class_name, adapters[0].kind, detail))
-        return
+    if not findings and not any(entry.name == "" or name.startswith(f"{entry.name}.") for entry in report.replaced):
+        acceleration = acceleration_of(module)
+        earlier = acceleration.verdicts.items() if acceleration is not None else ()
+        findings = [(signature.modes[0], verdict) for signature, verdict in earlier]
+        findings = findings or [(module.training, untried(adapters, "run did not call it with plain tensors"))]
     is_partly_replaced = any(verdict.replacement is not None for _, verdict in findings)
     for training, (adapter, replacement, reason) in findings:
         if adapter is None:

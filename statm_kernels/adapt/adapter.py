@@ -65,9 +65,12 @@ class Adapter(ABC):
     # False for a kind so common that the report lists only those that are replaced.
     reports_uncalled: ClassVar[bool] = True
 
+    # False if many modules of other kinds resemble it. The report then names only those that were run and tried.
+    is_distinctive: ClassVar[bool] = True
+
     @abstractmethod
     def resembles(self, module: nn.Module) -> bool:
-        """Whether its submodules and parameters are of this kind. If so, and it is not replaced, the report says why."""
+        """Whether its submodules and parameters could be of this kind."""
 
     @abstractmethod
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:

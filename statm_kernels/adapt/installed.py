@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, say_slower
-from statm_kernels.adapt.proof import as_one_clip, disposable_copy, isolated, prove
+from statm_kernels.adapt.proof import disposable_copy, isolated, prove
 from statm_kernels.adapt.signature import STATE_ATTRIBUTE, Signature, signature_of
 from statm_kernels.layers.clip_state import clip_states
 from statm_kernels.runtime import compat, paths
@@ -27,6 +27,11 @@ class Verdict(NamedTuple):
     adapter: Adapter | None
     replacement: Replacement | None
     reason: str | None  # why there is no replacement
+
+
+def untried(adapters: Sequence[Adapter], reason: str) -> Verdict:
+    """For a module that only its structure can be judged by."""
+    return Verdict(next((adapter for adapter in adapters if adapter.is_distinctive), None), None, reason)
 
 
 class Acceleration:
@@ -68,7 +73,7 @@ class Acceleration:
         verdict = self.verdicts.get(signature)
         if verdict is None:
             if (reason := self._why_not_now(module, call)) is not None:
-                return Verdict(self.adapters[0], None, reason)
+                return untried(self.adapters, reason)
             verdict = self.verdicts[signature] = _judge(self.adapters, module, call)
             if self.findings is not None:
                 self._judge_in_other_modes(module, call, signature)
@@ -131,9 +136,7 @@ def _proved_replacement(adapter: Adapter, module: nn.Module, call: Call, trainin
     for clips in clip_states(module):  # a predictor inside it may have a memory, and each trial is a clip
         clips.attach(module, methods=())
     call = adapter.shrink(call).map_tensors(lambda x: x.detach().clone())
-    specimen = disposable_copy(module)
-    with as_one_clip(specimen):
-        replacement = adapter.propose(specimen, call.map_tensors(Tensor.clone))
+    replacement = adapter.propose(disposable_copy(module), call.map_tensors(Tensor.clone))
     if replacement is not None:
         prove(module, replacement, call)
     return replacement

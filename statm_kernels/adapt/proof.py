@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from statm_kernels.adapt.adapter import Call, LeftAloneError, Replacement
 from statm_kernels.adapt.signature import BOOKKEEPING
 from statm_kernels.adapt.snapshot import random_streams_kept
-from statm_kernels.layers.clip_state import clip_states, stream
 from statm_kernels.runtime import compat, paths
 from statm_kernels.runtime.backend import use_backend
 from statm_kernels.runtime.layout_cache import autocast_dtype
@@ -72,11 +71,6 @@ def disposable_copy(module: nn.Module) -> nn.Module:
         return copy.deepcopy(module)
 
 
-def as_one_clip(module: nn.Module) -> AbstractContextManager[object]:
-    """A context in which a predictor inside `module` that has a memory can run outside its model."""
-    return stream(module) if clip_states(module) else nullcontext()
-
-
 def prove(module: nn.Module, replacement: Replacement, call: Call) -> None:
     """Raise a `LeftAloneError` unless `replacement` does what `module.forward` does. Call it within `isolated`."""
     tolerance = _tolerance_of(call)
@@ -85,7 +79,8 @@ def prove(module: nn.Module, replacement: Replacement, call: Call) -> None:
     try:
         in_float64 = disposable_copy(perturbed).double()
         wide_call = call.map_tensors(lambda x: x.double() if x.is_floating_point() else x)
-        expected = _observe(in_float64, None, wide_call)
+        with use_backend("reference"):  # for our own layers inside it
+            expected = _observe(in_float64, None, wide_call)
     except (RuntimeError, TypeError):  # the module or the device has no float64
         _compare(_observe(perturbed, None, call), _observe(perturbed, replacement, call), tolerance)
     else:
@@ -126,7 +121,7 @@ def _observe(module: nn.Module, replacement: Replacement | None, call: Call) -> 
     device = call.tensors()[0].device
     leaves = call.map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()))
     call = leaves.map_tensors(Tensor.clone)  # which the module may write to
-    with random_streams_kept([device]), as_one_clip(module):
+    with random_streams_kept([device]):
         if replacement is None:
             output = module.forward(*call.args, **call.kwargs)
         else:

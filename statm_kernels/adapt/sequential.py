@@ -93,6 +93,7 @@ class LinearStackAdapter(_SequentialAdapter):
     """A large MLP on a CPU."""
 
     kind = "linear layers"
+    is_distinctive = False
     reports_uncalled = False
 
     def resembles(self, module: nn.Module) -> bool:

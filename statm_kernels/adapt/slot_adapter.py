@@ -85,7 +85,7 @@ class SlotAttentionAdapter(Adapter):
     runs_original = True
 
     def resembles(self, module: nn.Module) -> bool:
-        """Linear layers beside a recurrent cell, or three of them beside a norm. Not a model that holds such a module."""
+        """Linear layers beside a recurrent cell, or three beside a norm. Not a model that holds such a module."""
         return _has_the_parts(module) and not any(_has_a_cell(x) and _has_the_parts(x) for x in module.children())
 
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
