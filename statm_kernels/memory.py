@@ -51,6 +51,9 @@ class RingMemory:
     copy for inference that changes in place instead. A new memory takes its shape from the first frame.
     """
 
+    # The count of every sample, where the host knows it: in a memory that only `append` has written. It is not saved.
+    _common_count: int | None = None
+
     def __init__(self, capacity: int | None = 24) -> None:
         if capacity is not None:
             expect_positive(capacity=capacity)
@@ -133,6 +136,9 @@ class RingMemory:
         _check_frame("v", v, held)
         # A compiled step must see the same shapes at every frame.
         compiling = torch.compiler.is_compiling()
+        knows_position = not compiling and (self._tensors is None or self._common_count is not None)
+        if compact and knows_position and not (self.is_stream or compat.is_transformed()):
+            return self._append_at_known_position(k.to(held.dtype), v.to(held.dtype))
         memory = self.with_room(k.shape, k.dtype, k.device, compact and not compiling)
         keys, values, counts = memory.stored()
         where = (torch.arange(counts.shape[0], device=counts.device), counts % keys.shape[1])
@@ -196,7 +202,9 @@ class RingMemory:
     def __getstate__(self) -> dict[str, object]:
         # A plain tuple, which `torch.load(weights_only=True)` accepts. The tape belongs to an autograd graph.
         tensors = None if self._tensors is None else tuple(self._tensors)
-        return vars(self) | {"_tensors": tensors, "tape": None}
+        state = vars(self) | {"_tensors": tensors, "tape": None}
+        state.pop("_common_count", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -313,6 +321,22 @@ class RingMemory:
     def _holding(ring: Ring, capacity: int | None) -> "RingMemory":
         memory = RingMemory(capacity)
         memory._tensors = ring
+        return memory
+
+    def _append_at_known_position(self, k: Tensor, v: Tensor) -> "RingMemory":
+        """All samples write the same position, which needs no indexing, and so a third of the GPU's launches."""
+        count = self._common_count or 0
+        if self._tensors is None:
+            ring = Ring(torch.stack([k], 1), torch.stack([v], 1), k.new_ones(k.shape[0], dtype=torch.int64))
+        else:
+            keys, values, counts = self._tensors
+            if self.capacity is None or count < self.capacity:
+                ring = Ring(torch.cat([keys, k[:, None]], 1), torch.cat([values, v[:, None]], 1), counts + 1)
+            else:
+                oldest = count % self.capacity
+                ring = Ring(keys.select_scatter(k, 1, oldest), values.select_scatter(v, 1, oldest), counts + 1)
+        memory: RingMemory = self.successor(ring)
+        memory._common_count = count + 1
         return memory
 
     def _full_ring(self) -> Ring:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.layers.clip_state import Clip, ClipState
-from statm_kernels.layers.wrapped_method import wrap_method
+from statm_kernels.layers.wrapped_method import has_method, wrap_method
 from statm_kernels.ops.linear.op import linear
 from statm_kernels.ops.time_space import time_space_attention
 from statm_kernels.runtime import compat, paths
@@ -58,7 +58,7 @@ class MemoryBranch:
         vars(predictor).update(memory_branch=self, memory_clips=self.clips)  # `stream` looks for the latter
         wrap_method(predictor, "forward", self.predict)
         # A predictor with a state of its own is told where its clips start, even within one call of the model.
-        if inspect.ismethod(getattr(predictor, "reset", None)):
+        if has_method(predictor, "reset"):
             wrap_method(predictor, "reset", self.reset_with)
 
     def predict(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.layers.wrapped_method import wrap_method
+from statm_kernels.layers.wrapped_method import has_method, wrap_method
 from statm_kernels.memory import RingMemory
 from statm_kernels.runtime import compat
 
@@ -119,7 +119,9 @@ class ClipState:
     def attach(self, model: nn.Module, methods: Sequence[str]) -> None:
         """Start a clip at every call of the model's `forward`, and of these other methods."""
         expect_methods(model, methods)
-        for name in ("forward", *methods):
+        if wrap_method(model, "forward", self.run_as_clip):
+            model.register_forward_pre_hook(_refuse_replica)
+        for name in methods:
             wrap_method(model, name, self.run_as_clip)
 
     def run_as_clip(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -160,6 +162,12 @@ class ClipState:
         return clip
 
 
+def _refuse_replica(model: nn.Module, args: tuple) -> None:
+    """A replica shares the wrapper of `forward`, which would run the original model on the original's device."""
+    if compat.is_replica(model):
+        raise RuntimeError("DataParallel cannot run a model that keeps a memory; use DistributedDataParallel")
+
+
 def clip_states(model: nn.Module) -> list[ClipState]:
     """Those of all the predictors in `model`."""
     return [x for module in model.modules() for x in vars(module).values() if isinstance(x, ClipState)]
@@ -170,8 +178,7 @@ def expect_methods(model: nn.Module, methods: Sequence[str]) -> None:
     if isinstance(methods, str):
         raise TypeError(f"methods must be a list of names, such as [{methods!r}]")
     for name in methods:
-        method = getattr(model, name, None)
-        if not callable(method) or isinstance(method, nn.Module):
+        if not has_method(model, name):
             raise ValueError(f"{type(model).__name__} has no method {name!r}")
 
 

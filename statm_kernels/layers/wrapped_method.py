@@ -1,13 +1,11 @@
 """Runs code around a method of one module. Unlike a hook, it also sees `module.forward(x)` and other methods."""
 
-import inspect
 from collections.abc import Callable
-from types import CodeType
+from functools import partial
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
-
-from statm_kernels.runtime import compat
 
 
 class WrappedMethod:
@@ -23,35 +21,40 @@ class WrappedMethod:
         self.inner: Callable[..., Any] | None = vars(module).get(name)  # an earlier wrapper, ours or not
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self._method(), *args, **kwargs)
+        # Not a bound method: after a graph break, torch.compile would look that up on the module, and find this again.
+        method = partial(self._class_method(), self.module) if self.inner is None else self.inner
+        return self.around(method, *args, **kwargs)
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        """torch.export names its inputs by it."""
-        return inspect.signature(self._method())
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For code that reads a method's signature, as torch.export and Lightning do."""
+        return MethodType(self._class_method(), self.module) if self.inner is None else self.inner
 
     @property
     def __code__(self) -> CodeType:
         """torch.export quotes its place in messages."""
         return WrappedMethod.__call__.__code__
 
-    def _method(self) -> Callable[..., Any]:
-        if self.inner is not None:
-            return self.inner
-        # Looked up at each call, since `accelerate` may change the module's class.
-        return getattr(type(self.module), self.name).__get__(self.module)
+    def _class_method(self) -> Callable[..., Any]:
+        """Looked up at each call, since `accelerate` may change the module's class."""
+        return getattr(type(self.module), self.name)
 
 
-def wrap_method(module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-    """Put `around` around the method `name` of `module`, unless it is there already."""
+def has_method(module: nn.Module, name: str) -> bool:
+    """Whether `name` is a method of this very module, and not a static one, a submodule or a submodule's."""
+    method = getattr(module, name, None)
+    return callable(method) and (name in vars(module) or getattr(method, "__self__", None) is module)
+
+
+def wrap_method(module: nn.Module, name: str, around: Callable[..., Any]) -> bool:
+    """Put `around` around the method `name` of `module`. Returns False if it was there already."""
     wrapper = vars(module).get(name)
     while isinstance(wrapper, WrappedMethod):
         if wrapper.around == around:
-            return
+            return False
         wrapper = wrapper.inner
-    if not any(isinstance(x, WrappedMethod) for x in vars(module).values()):
-        module.register_forward_pre_hook(_refuse_replica)
     setattr(module, name, WrappedMethod(module, name, around))
+    return True
 
 
 def runs_class_method(module: nn.Module, name: str) -> bool:
@@ -60,9 +63,3 @@ def runs_class_method(module: nn.Module, name: str) -> bool:
     while isinstance(method, WrappedMethod):
         method = method.inner
     return method is None
-
-
-def _refuse_replica(module: nn.Module, args: tuple) -> None:
-    """A replica shares the wrapper, which would run the original module on the original's device."""
-    if compat.is_replica(module):
-        raise RuntimeError("DataParallel cannot run a model that keeps a memory; use DistributedDataParallel")

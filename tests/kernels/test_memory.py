@@ -248,3 +248,18 @@ def test_a_saved_memory_loads_with_weights_only(tmp_path):
     loaded = torch.load(tmp_path / "memory.pt", weights_only=True)
     frame = torch.randn(2, 1, 2, 2, 4)
     torch.testing.assert_close(loaded.append(*frame).tensors(), memory.append(*frame).tensors(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("capacity", [1, 3, None])
+def test_a_compact_append_writes_what_a_full_one_does(capacity):
+    frames = torch.randn(9, 2, 2, 3, 2, 4, requires_grad=True)
+    compact, full = RingMemory(capacity), RingMemory(capacity)
+    for index, (k, v) in enumerate(frames):
+        if index == 7:  # from here on the samples write different positions
+            compact, full = (memory.reset(torch.tensor([True, False])) for memory in (compact, full))
+        compact, full = compact.append(k, v, compact=True), full.append(k, v)
+        torch.testing.assert_close(compact.tensors(), full.tensors(), rtol=0, atol=0)
+        got, expected = (
+            torch.autograd.grad((x.keys * x.values).sum(), frames, retain_graph=True) for x in (compact, full)
+        )
+        torch.testing.assert_close(got, expected)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import threading
 from collections import namedtuple
@@ -10,7 +11,7 @@ from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import StatefulPredictor, add_memory, stream
+from statm_kernels import StatefulPredictor, accelerate, add_memory, stream
 from tests.support.compare import assert_agree, gradients
 from tests.support.memory_hosts import Host, train_branch
 
@@ -250,6 +251,67 @@ def test_it_compiles_whole(model, video, part):
     (model if part == "model" else model.predictor).compile(fullgraph=True, backend="aot_eager")
     for _ in range(2):
         assert_agree(gradients(model(video), model), expected, 1e-5)
+
+
+def test_a_graph_break_in_mid_clip_keeps_the_clip(video):
+    class Breaks(Host):
+        def predict(self, slots):
+            return self.predictor(torch.compiler.disable(torch.clone)(slots))
+
+    torch.compiler.reset()
+    model = Breaks()
+    train_branch(add_memory(model, "predictor", capacity=3))
+    compiled = torch.compile(model, backend="eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(video[:, :3]), by_hand(model, video[:, :3]))
+
+
+def test_signatures_stay_for_frameworks_that_read_them():
+    model = Host()
+    old = model.training_step
+    add_memory(model, "predictor", methods=["training_step"])
+    assert inspect.unwrap(model.training_step) == old
+    assert inspect.signature(model.forward) == inspect.signature(Host().forward)
+
+
+class Recurrent(nn.Module):
+    """Slot attention with the loop over frames and the predictor inside it, as in STEVE."""
+
+    def __init__(self):
+        super().__init__()
+        self.slots = nn.Parameter(torch.randn(1, 3, 8))
+        self.slot_norm, self.feature_norm = nn.LayerNorm(8), nn.LayerNorm(8)
+        self.query, self.key, self.value = (nn.Linear(8, 8, bias=False) for _ in range(3))
+        self.gru = nn.GRUCell(8, 8)
+        self.predictor = nn.Linear(8, 8)
+
+    def forward(self, video):
+        slots = self.slots.expand(len(video), -1, -1)
+        for frame in video.unbind(1):
+            features = self.feature_norm(frame)
+            weights = (self.query(self.slot_norm(slots)) @ self.key(features).mT).softmax(1) + 1e-8
+            updates = weights / weights.sum(2, keepdim=True) @ self.value(features)
+            slots = self.predictor(self.gru(updates.flatten(0, 1), slots.flatten(0, 1)).view_as(slots))
+        return slots
+
+
+@pytest.mark.private_api
+@pytest.mark.parametrize("accelerate_first", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_it_goes_with_accelerate_in_either_order(accelerate_first, nested):
+    model = nn.Sequential(Recurrent()) if nested else Recurrent()
+    path = "0.predictor" if nested else "predictor"
+    video = torch.randn(2, 3, 1024, 8)
+    plain = copy.deepcopy(model)
+    train_branch(add_memory(plain, path))
+    if accelerate_first:
+        report = accelerate(model, lambda: model(video))
+    add_memory(model, path)
+    model.load_state_dict(plain.state_dict())
+    if not accelerate_first:
+        report = accelerate(model, lambda: model(video))
+    assert report.replaced
+    assert_agree(gradients(model(video), model), gradients(plain(video), plain), 1e-4)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
