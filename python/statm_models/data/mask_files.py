@@ -14,15 +14,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from statm_models.data.labels import MAX_SPARSE_NUMBER, VOID, are_dense, fitted
-from statm_models.data.soft_edges import hardened, is_soft
+from statm_models.data.soft_edges import COLOUR_NOISE, hardened, is_soft
 from statm_models.util.files import content_digest, errors_named, existing
 
 _MAX_COLOURS = 4096
+# Of void pixels to objects' in grey masks. Past it they are more likely black and white, with a few stray values.
+_MAX_VOID_RATIO = 20
 _LOSSLESS_FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF")
 
 Colour = tuple[int, ...]  # RGBA
-_TRANSPARENT = (0, 0, 0, 0)
-_BLACK = (0, 0, 0, 255)
+_TRANSPARENT: Colour = (0, 0, 0, 0)
+_BLACK: Colour = (0, 0, 0, 255)
 
 
 def _davis_colour(number: int) -> Colour:
@@ -44,6 +46,7 @@ class _Paint(NamedTuple):
     colour: Colour
     value: int | None  # the palette index or grey level, if it may be an object's number
     is_index: bool
+    is_approximate: bool = False  # if its mask had soft edges or noise
 
 
 class _Mask(NamedTuple):
@@ -80,21 +83,23 @@ class MaskFiles:
 
     @cached_property
     def _numbers(self) -> dict[_Paint, int]:
-        paints: set[_Paint] = set()
-        border: Counter[Colour] = Counter()  # how many of the borders' pixels have each colour
+        areas: Counter[_Paint] = Counter()
+        border: Counter[_Paint] = Counter()
         black_is_drawn = False
         for file in self._files.values():
             mask = _read(file)
-            paints.update(mask.paints.values())
             black_is_drawn |= {_TRANSPARENT, _BLACK} <= {paint.colour for paint in mask.paints.values()}
-            counts = np.bincount(_border(mask.regions), minlength=max(mask.paints) + 1)
+            in_mask = np.bincount(mask.regions.ravel())
+            in_border = np.bincount(_border(mask.regions), minlength=len(in_mask))
             for region, paint in mask.paints.items():
-                border[paint.colour] += int(counts[region])
+                areas[paint] += int(in_mask[region])
+                border[paint] += int(in_border[region])
+        colours = _true_colours(areas)
         blank = {_TRANSPARENT} if black_is_drawn else {_TRANSPARENT, _BLACK}
-        backgrounds = blank.intersection(border) or {max(border, key=border.__getitem__)}
+        backgrounds = blank.intersection(colours.values()) or {colours[max(border, key=border.__getitem__)]}
         first = self._files[self.frames[0]]
         with errors_named(first if len(self.frames) == 1 else first.parent):
-            return _by_value(paints) or _by_colour(paints, backgrounds)
+            return _by_value(areas) or _by_colour(colours, backgrounds)
 
 
 def _read(file: Path) -> _Mask:
@@ -145,7 +150,9 @@ def _coloured(image: Image.Image) -> _Mask:
     if len(colours) > _MAX_COLOURS:
         raise ValueError(f"has over {_MAX_COLOURS:,} colours, as a photo does; a mask has one for each object")
     is_grey = all(red == green == blue for red, green, blue, _ in colours)
-    paints = {region: _Paint(colour, colour[0] if is_grey else None, False) for region, colour in enumerate(colours)}
+    paints = {
+        region: _Paint(colour, colour[0] if is_grey else None, is_index=False) for region, colour in enumerate(colours)
+    }
     return _Mask(regions.reshape(image.height, image.width), paints)
 
 
@@ -158,7 +165,7 @@ def _without_soft_edges(mask: _Mask) -> _Mask:
     are_numbers = all(
         _DAVIS_NUMBERS.get(paint.colour) == paint.value
         if paint.is_index
-        else paint.value is not None and paint.value <= MAX_SPARSE_NUMBER and paint.colour[3] in (0, 255)
+        else paint.value in (*range(MAX_SPARSE_NUMBER + 1), VOID) and paint.colour[3] in (0, 255)
         for paint in paints
     )
     if len(paints) < 4 or are_numbers:
@@ -174,11 +181,13 @@ def _without_soft_edges(mask: _Mask) -> _Mask:
     background = int(np.bincount(_border(regions)).argmax()) if table[0, :3].any() else 0
     regions = hardened(regions, table, background)
     kept = np.unique(regions).tolist()
-    return _Mask(regions, {row: _Paint(mask.paints[keys[row]].colour, None, False) for row in kept})
+    return _Mask(
+        regions, {row: _Paint(mask.paints[keys[row]].colour, None, is_index=False, is_approximate=True) for row in kept}
+    )
 
 
-def _by_value(paints: set[_Paint]) -> dict[_Paint, int] | None:
-    """Each paint's label, if the palette indices or grey values are the objects' numbers."""
+def _by_value(paints: Counter[_Paint]) -> dict[_Paint, int] | None:
+    """Each paint's label, if the palette indices or grey values are the objects' numbers. `paints` counts pixels."""
     values = {paint: paint.value for paint in paints if paint.value is not None}
     if len(values) < len(paints):
         return None
@@ -195,6 +204,12 @@ def _by_value(paints: set[_Paint]) -> dict[_Paint, int] | None:
         return None  # with no other object, 255 is the object; and with no value at all, alpha may mark one
     if objects and all(paint.is_index for paint in objects) and not all(paint.is_index for paint in void):
         raise ValueError("mixes palette masks with black and white ones, whose object is unknown; save all alike")
+    white = sum(paints[paint] for paint in void if not paint.is_index and not _is_void(paint.colour))
+    if white > _MAX_VOID_RATIO * sum(paints[paint] for paint in objects):
+        raise ValueError(
+            f"has far more pixels of {top} than of other values, so {top} may be the object or void; "
+            "remove stray values, or save palette masks"
+        )
     _expect_few(max(objects.values(), default=0))
     return {paint: VOID if paint in void else value for paint, value in values.items()}
 
@@ -203,9 +218,19 @@ def _is_void(colour: Colour) -> bool:
     return _DAVIS_NUMBERS.get(colour) == VOID
 
 
-def _by_colour(paints: set[_Paint], backgrounds: set[Colour]) -> dict[_Paint, int]:
+def _true_colours(areas: Counter[_Paint]) -> dict[_Paint, Colour]:
+    """Noise shifts a colour differently in each file, so an approximate one joins the commonest that is close."""
+    colours = {paint: paint.colour for paint in areas if not paint.is_approximate}
+    for paint, _ in areas.most_common():
+        if paint.is_approximate:
+            close = (each for each in colours.values() if np.abs(np.subtract(each, paint.colour)).max() <= COLOUR_NOISE)
+            colours[paint] = next(close, paint.colour)
+    return colours
+
+
+def _by_colour(paints: Mapping[_Paint, Colour], backgrounds: set[Colour]) -> dict[_Paint, int]:
     """Each paint's label. DAVIS's colours have their numbers, and others are numbered in rising order."""
-    colours = sorted({paint.colour for paint in paints})
+    colours = sorted(set(paints.values()))
     numbers = dict.fromkeys(backgrounds, 0) | {colour: VOID for colour in colours if _is_void(colour)}
     objects = [colour for colour in colours if colour not in numbers]
     _expect_few(len(objects))
@@ -213,7 +238,7 @@ def _by_colour(paints: set[_Paint], backgrounds: set[Colour]) -> dict[_Paint, in
         numbers |= {colour: _DAVIS_NUMBERS[colour] for colour in objects}
     else:
         numbers |= {colour: rank for rank, colour in enumerate(objects, start=1)}
-    return {paint: numbers[paint.colour] for paint in paints}
+    return {paint: numbers[colour] for paint, colour in paints.items()}
 
 
 def _are_davis_colours(colours: Sequence[Colour]) -> bool:

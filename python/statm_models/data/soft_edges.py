@@ -1,4 +1,4 @@
-"""Masks that were smoothed, as by a paint program's brush or by resizing.
+"""Masks that were smoothed, as by a paint program's brush, by resizing or by JPEG compression.
 
 `regions` [height, width] holds each pixel's row of `table`, the mask's distinct RGBA colours.
 """
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 # In a mask with soft edges, colours that differ by no more than this in every channel are one.
-_COLOUR_NOISE = 16
+COLOUR_NOISE = 16
 _Integers = NDArray[np.int64]
 
 
@@ -23,14 +23,17 @@ def _fraction_among(regions: _Integers, pixels: NDArray[np.bool_]) -> NDArray[np
 
 
 def is_soft(regions: _Integers, table: _Integers) -> bool:
-    """Whether most colours are only steps on the way from one area to another."""
+    """Whether most colours are only steps on the way from one area to another, or specks of compression noise."""
     brightness = table.sum(axis=1)[regions]
     darkest_nearby = ndimage.minimum_filter(brightness, 3)
     brightest_nearby = ndimage.maximum_filter(brightness, 3)
     on_slope = (darkest_nearby < brightness) & (brightness < brightest_nearby)
-    steps = np.count_nonzero(_fraction_among(regions, on_slope) > 0.75)
-    areas = np.count_nonzero(_fraction_among(regions, _in_flat_area(regions)))
-    return bool(steps >= 3 and steps >= areas)
+    is_area = _fraction_among(regions, _in_flat_area(regions)) > 0
+    is_speck = np.zeros_like(is_area)
+    for colour in table[is_area]:
+        is_speck |= ~is_area & (np.abs(table - colour).max(axis=1) <= COLOUR_NOISE)
+    steps = np.count_nonzero(is_speck | (_fraction_among(regions, on_slope) > 0.75))
+    return bool(steps >= 3 and steps >= np.count_nonzero(is_area))
 
 
 def hardened(regions: _Integers, table: _Integers, background: int) -> _Integers:
@@ -38,7 +41,7 @@ def hardened(regions: _Integers, table: _Integers, background: int) -> _Integers
     table = np.concatenate([table[:, :3] * table[:, 3:] // 255, table[:, 3:]], axis=1)  # faint colours count less
     flat = _in_flat_area(regions)
     areas = np.bincount(regions[flat], minlength=len(table))
-    noise = _COLOUR_NOISE * (257 if table.max() > 255 else 1)
+    noise = COLOUR_NOISE * (257 if table.max() > 255 else 1)
     distinct = [background]  # and then the objects' colours, the largest first
     for colour in np.argsort(-areas)[: np.count_nonzero(areas)]:
         if (np.abs(table[distinct] - table[colour]).max(axis=1) > noise).all():

@@ -43,6 +43,7 @@ def scores_of(true, predicted):
 
 
 @pytest.mark.parametrize("first_slots", FIRST_SLOTS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_scores_are_those_of_the_written_masks(first_slots, davis, tmp_path, device):
     root, labels = davis
     model = save_small_savi(tmp_path / "model.safetensors", first_slots=first_slots)
@@ -99,6 +100,19 @@ def test_an_object_gets_its_slot_when_it_enters(davis, tmp_path):
     slots = torch.tensor(np.load(tmp_path / "out/videos/bee/slots.npy"))
     torch.testing.assert_close(slots, torch.cat([before.slots[0], after.slots[0]]))
     assert 1 not in read_masks(tmp_path / "out/Annotations/bee")[:3]
+
+
+@pytest.mark.parametrize("first_slots", ["boxes", "masks"])
+def test_videos_may_start_with_no_object_or_have_none(first_slots, tmp_path):
+    write_video(tmp_path, "empty", drawn_labels(3) * 0)
+    write_video(tmp_path, "late", drawn_labels(3), annotated=[1, 2])
+    model = save_small_savi(tmp_path / "model.safetensors", first_slots=first_slots)
+    assert statm_models.segment(model, tmp_path, tmp_path / "out")["videos"] == ["empty", "late"]
+    assert not read_masks(tmp_path / "out/Annotations/empty").any()
+    late = read_masks(tmp_path / "out/Annotations/late")
+    assert not late[0].any()
+    expected = scores_of(drawn_labels(3)[1:], late[1:])["mbo"]
+    assert statm_models.evaluate(model, tmp_path)["mbo"] == pytest.approx(expected)
 
 
 def test_sparse_object_numbers_are_kept_and_a_box_model_takes_masks(davis, tmp_path):

@@ -83,6 +83,29 @@ def test_modes_may_differ_within_a_video(tmp_path):
     np.testing.assert_array_equal(labels_of(annotated_split(tmp_path).videos[0]), ONE_OBJECT)
 
 
+def test_compression_noise_and_stray_values_make_no_objects(tmp_path):
+    levels = iter(range(250, 256))
+
+    def through_jpeg(labels):
+        Image.fromarray(labels * next(levels)).save(tmp_path / "mask.jpg", quality=90)
+        return Image.open(tmp_path / "mask.jpg")
+
+    labels = ONE_OBJECT.repeat(3, 1).repeat(3, 2)
+    write_video(tmp_path / "noisy", "clip", labels, as_image=through_jpeg)
+    np.testing.assert_array_equal(labels_of(annotated_split(tmp_path / "noisy").videos[0]), labels)
+    stray = labels * 255
+    stray[3, 0, 0] = 1
+    write_video(tmp_path / "stray", "clip", stray, as_image=Image.fromarray)
+    with pytest.raises(ValueError, match="255 may be the object or void"):
+        labels_of(annotated_split(tmp_path / "stray").videos[0])
+
+
+def test_a_single_video_needs_no_folder_of_its_own(tmp_path):
+    write_video(tmp_path / "clip", "", LABELS)
+    assert names(tmp_path / "clip") == ["clip"]
+    np.testing.assert_array_equal(labels_of(annotated_split(tmp_path / "clip").videos[0]), LABELS)
+
+
 def test_davis_splits(tmp_path):
     root = tmp_path / "DAVIS"
     labels = write_davis(root)

@@ -26,13 +26,14 @@ _SPLIT_FOLDER = re.compile(r"(train|val|valid|validation|test)(_all_frames)?", r
 
 def davis_splits(root: Path) -> SplitReaders:
     """Empty unless `root` has this layout."""
-    if _child(root, "JPEGImages") is None:
+    images = _child(root, "JPEGImages")
+    if images is None:
         folders = [folder for folder in visible_folders(root) if _SPLIT_FOLDER.fullmatch(folder.name)]
         folders = [folder for folder in folders if _child(folder, "JPEGImages")]
         if not any(map(_masks_folder, folders)):
             return {}
         return {folder.name: partial(_read, folder) for folder in folders}
-    lists = _split_lists(root)
+    lists = _split_lists(root) if visible_folders(images) else {}
     if lists:
         return {name: partial(_read, root, file) for name, file in lists.items()}
     return {WHOLE: partial(_read, root)} if _masks_folder(root) else {}
@@ -88,6 +89,9 @@ def _read(root: Path, split_list: Path | None = None) -> Split:
     if masks is not None:
         masks = _at_resolution(masks, (images.name, *_RESOLUTIONS))
     folders = {folder.name: folder for folder in visible_folders(images)}
+    if not folders and split_list is None:  # the frames of a single video
+        name = root.resolve().name
+        return Split(name, [replace(_video(images, masks, merged=False), name=name)])
     if split_list is None:
         names = [name for name, folder in folders.items() if any(map(_is_image, visible_files(folder)))]
         if others := [folder for name, folder in folders.items() if name not in names]:

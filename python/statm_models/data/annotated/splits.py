@@ -17,11 +17,11 @@ def split_readers(root: Path) -> SplitReaders:
     """Empty unless `root` is an annotated data set, or the folder that one was unpacked in."""
     if root.is_file():
         return ytvis_splits(root)
-    if readers := davis_splits(root) or ytvis_splits(root):
+    if readers := ytvis_splits(root) or davis_splits(root):
         return readers
     folders = visible_folders(root)
     if len(folders) == 1 and all(file.suffix.lower() in _DOWNLOAD_SUFFIXES for file in visible_files(root)):
-        return davis_splits(folders[0]) or ytvis_splits(folders[0])
+        return ytvis_splits(folders[0]) or davis_splits(folders[0])
     return {}
 
 
