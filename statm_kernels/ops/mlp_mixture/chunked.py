@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from statm_kernels.ops.mlp_mixture.chunk_passes import ChunkPasses, Saved
-from statm_kernels.ops.mlp_mixture.chunks import Chunk
+from statm_kernels.ops.mlp_mixture.chunk_passes import ChunkPasses, Saved, runs_own_matmuls
+from statm_kernels.ops.mlp_mixture.chunks import Chunk, split
 from statm_kernels.ops.mlp_mixture.folded import Folded, mix_folded
 from statm_kernels.ops.mlp_mixture.totals import Totals
 from statm_kernels.runtime import compat, paths
@@ -19,15 +19,24 @@ class _Call(NamedTuple):
     masks_dtype: torch.dtype
     with_features: bool
     kept_layers: int | None  # how many of `Folded.hidden` wait for the backward pass; None if there is none
+    hooked: bool  # whether saved-tensor hooks have to see those layers
 
 
-def mix_chunked(
-    folded: Folded, chunks: list[Chunk], masks_dtype: torch.dtype, with_features: bool, recomputes_last: bool = False
-) -> tuple[Tensor, ...]:
-    """What `mix_folded` gives. With `recomputes_last` the backward pass computes the last hidden layer again."""
+def mix_chunked(folded: Folded, masks_dtype: torch.dtype, with_features: bool, short_lived: bool) -> tuple[Tensor, ...]:
+    """What `mix_folded` gives.
+
+    Args:
+        short_lived: whether the backward pass follows at once, so that saving memory until then would gain nothing.
+    """
     tensors = folded.flatten()
-    kept_layers = max(0, len(folded.hidden) - recomputes_last) if any_needs_grad(tensors) else None
-    return MlpMixture.apply(_Call(chunks, masks_dtype, with_features, kept_layers), *tensors)
+    kept_layers = None
+    if any_needs_grad(tensors):
+        # Our matmuls are fast enough to spend a sixth more on keeping half as much. With torch's, speed comes first.
+        recomputes_last = not short_lived and runs_own_matmuls(folded)
+        kept_layers = max(0, len(folded.hidden) - recomputes_last)
+    chunks = split(folded, keeps_hidden=kept_layers is not None)
+    hooked = not short_lived and compat.may_have_saved_tensor_hooks()
+    return MlpMixture.apply(_Call(chunks, masks_dtype, with_features, kept_layers, hooked), *tensors)
 
 
 class _Context(Protocol):
@@ -59,7 +68,6 @@ class MlpMixture(torch.autograd.Function):
         masks = folded.slot_terms.new_empty(frames, slots, patches, dtype=call.masks_dtype)
         features = folded.slot_terms.new_empty(frames, patches, channels) if call.with_features else None
 
-        hooked = compat.may_have_saved_tensor_hooks()
         kept: list[Tensor | None] = []
         ctx.hidden = []
         with compat.autocast_disabled():
@@ -68,8 +76,8 @@ class MlpMixture(torch.autograd.Function):
                 for chunk in call.chunks:
                     saved = passes.forward(chunk, masks, features, call.kept_layers or 0)
                     if call.kept_layers is not None:
-                        kept += [saved.masks, saved.mixed, *(saved.hidden if hooked else [])]
-                        ctx.hidden.append([] if hooked else saved.hidden)
+                        kept += [saved.masks, saved.mixed, *(saved.hidden if call.hooked else [])]
+                        ctx.hidden.append([] if call.hooked else saved.hidden)
         ctx.call = call
         ctx.save_for_backward(*tensors, *kept)
         ctx.set_materialize_grads(False)

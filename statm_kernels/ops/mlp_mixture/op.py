@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.ops.mlp_mixture.chunk_passes import runs_own_matmuls
 from statm_kernels.ops.mlp_mixture.chunked import mix_chunked
 from statm_kernels.ops.mlp_mixture.chunks import split
 from statm_kernels.ops.mlp_mixture.folded import Folded, fold, mix_folded
@@ -44,7 +43,7 @@ def mlp_mixture(
 def mlp_mixture_masks(
     slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> Tensor:
-    """The masks of `mlp_mixture` alone."""
+    """The masks of `mlp_mixture` alone. It is always folded, as `mlp_mixture_loss` is."""
     (masks,) = _mix(fold(slots, position, weights, biases), with_features=False)
     return masks
 
@@ -60,13 +59,14 @@ def mlp_mixture_loss(
     # Float16 gradients are in range only under the loss scale, which does not arrive before the backward pass.
     needs_loss_scale = folded.slot_terms.dtype == torch.float16 and any_needs_grad(folded.flatten())
     groups = _frame_groups(folded) if _can_chunk(folded) and not needs_loss_scale else []
-    if len(groups) <= 1:
-        _, features = _mix(folded, with_features=True, may_recompute=False)
+    # On a GPU, a single group would only cost launches.
+    if not groups or (len(groups) == 1 and not slots.is_cpu):
+        _, features = _mix(folded, with_features=True)
         sums = terms(features, slice(None))
         return sums.sum(), sums.detach()
 
     def group_terms(index: int, slot_terms: Tensor, shared: Sequence[Tensor]) -> Tensor:
-        _, features = _mix(Folded.unflatten([slot_terms, *shared]), with_features=True, may_recompute=False)
+        _, features = _mix(Folded.unflatten([slot_terms, *shared]), with_features=True, short_lived=True)
         return terms(features, groups[index])
 
     slot_terms, *shared = folded.flatten()
@@ -74,13 +74,10 @@ def mlp_mixture_loss(
     return chunked_sum(group_terms, slot_terms, sizes, shared, repeatable=True)
 
 
-def _mix(folded: Folded, with_features: bool, may_recompute: bool = True) -> tuple[Tensor, ...]:
+def _mix(folded: Folded, with_features: bool, short_lived: bool = False) -> tuple[Tensor, ...]:
     if not _can_chunk(folded):
         return mix_folded(folded, _masks_dtype(folded), with_features)
-    chunks = split(folded, keeps_hidden=any_needs_grad(folded.flatten()))
-    # Our matmuls are fast enough to spend a sixth more on keeping half as much. With torch's, speed comes first.
-    recomputes_last = may_recompute and runs_own_matmuls(folded)
-    return mix_chunked(folded, chunks, _masks_dtype(folded), with_features, recomputes_last)
+    return mix_chunked(folded, _masks_dtype(folded), with_features, short_lived)
 
 
 def _frame_groups(folded: Folded) -> list[slice]:

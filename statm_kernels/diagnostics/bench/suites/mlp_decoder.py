@@ -62,7 +62,7 @@ def folded(decoder: MLPDecoder, slots: Tensor, target: Tensor) -> Tensor:
 
 def cases(device: torch.device, size: Size) -> list[Case]:
     """The cases of a run of this size."""
-    clips = Workload(batch=32 if device.type == "cuda" else 4)
+    clips = Workload(batch=32 if device.type == "cuda" else 2)
     shapes = {
         "toy": [Workload(batch=2, slots=3, dim=8, positions=6, channels=4, hidden=16)],
         "quick": [Workload(batch=8 if device.type == "cuda" else 1, positions=256)],
