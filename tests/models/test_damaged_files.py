@@ -18,10 +18,19 @@ import pytest
 import torch
 
 import statm_models
+from tests.support.backbones import shared_tiny_vit
 from tests.support.checkpoints import with_header
 from tests.support.recorded import CLEVRER, DATA, SMALL_FLAX
 from tests.support.shards import FIRST_SHARD, framed
-from tests.support.small_models import SMALL_ALOE, SMALL_DYNAMICS, SMALL_EXTRACTOR, SMALL_SAVI, SMALL_STEVE, SMALL_STKET
+from tests.support.small_models import (
+    SMALL_ALOE,
+    SMALL_DYNAMICS,
+    SMALL_EXTRACTOR,
+    SMALL_SAVI,
+    SMALL_SLOTCONTRAST,
+    SMALL_STEVE,
+    SMALL_STKET,
+)
 from tests.support.stket import released_state, write_detections
 
 msgpack = pytest.importorskip("msgpack")
@@ -42,6 +51,7 @@ SMALL_MODELS = {
     "statm_savi_small": SMALL_SAVI,
     "statm_steve": SMALL_STEVE,
     "statm_savi_clevrer": SMALL_EXTRACTOR,
+    "statm_slotcontrast": SMALL_SLOTCONTRAST | {"backbone": shared_tiny_vit()},
     "statm_dynamics": SMALL_DYNAMICS | {"size": 16, "decoder_dim": 4},
     "aloe": SMALL_ALOE,
     "stket": SMALL_STKET,

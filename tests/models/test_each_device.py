@@ -8,10 +8,13 @@ import torch
 import statm_models
 from statm_kernels import use_backend
 from statm_models.families.aloe.model import Sequences
+from tests.support.backbones import shared_tiny_vit
 from tests.support.compare import assert_agree
+from tests.support.small_models import SMALL_SLOTCONTRAST
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 SMALL_DYNAMICS = {"dim": 32, "heads": 2, "mlp_dim": 16, "layers": 2, "dropout": 0, "size": None}
+SLOTCONTRAST = SMALL_SLOTCONTRAST | {"backbone": shared_tiny_vit()}
 
 
 def steve_loss(model, seeded_rand):
@@ -22,6 +25,10 @@ def steve_loss(model, seeded_rand):
 
 def extractor_loss(model, seeded_rand):
     return sum(model.losses(seeded_rand(2, 3, 3, 16, 16), noise=seeded_rand(2, 3, 7, 128)).values())
+
+
+def slotcontrast_loss(model, seeded_rand):
+    return sum(model.losses(seeded_rand(2, 3, 3, 32, 32)).values())
 
 
 def dynamics_loss(model, seeded_rand):
@@ -41,10 +48,12 @@ def aloe_loss(model, seeded_rand):
     [
         ("statm_steve", {"size": 16, "decoder_blocks": 1, "dropout": 0}, steve_loss),
         ("statm_savi_clevrer", {"size": 16}, extractor_loss),
+        ("slotcontrast", SLOTCONTRAST, slotcontrast_loss),
+        ("statm_slotcontrast", SLOTCONTRAST, slotcontrast_loss),
         ("statm_dynamics", SMALL_DYNAMICS, dynamics_loss),
         ("aloe", {"layers": 2, "dropout": 0}, aloe_loss),
     ],
-    ids=["steve", "extractor", "dynamics", "aloe"],
+    ids=["steve", "extractor", "slotcontrast", "statm_slotcontrast", "dynamics", "aloe"],
 )
 def test_losses_and_gradients(preset, settings, loss, device, monkeypatch):
     model = statm_models.create(preset, **settings)
@@ -56,7 +65,8 @@ def test_losses_and_gradients(preset, settings, loss, device, monkeypatch):
         monkeypatch.setattr(torch, "randn", seeded_rand)  # STEVE's first slots
         moved = copy.deepcopy(model).to(device, dtype)
         total = loss(moved, seeded_rand)
-        grads = torch.autograd.grad(total, [*moved.parameters()], materialize_grads=True)
+        trainable = [parameter for parameter in moved.parameters() if parameter.requires_grad]
+        grads = torch.autograd.grad(total, trainable, materialize_grads=True)
         return {"loss": total.cpu(), "gradients": torch.cat([x.flatten() for x in grads]).cpu()}
 
     with use_backend("reference"):

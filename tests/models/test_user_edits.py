@@ -30,6 +30,7 @@ from statm_kernels import (
 from statm_kernels.layers.conv import Conv
 from statm_models import create
 from statm_models.families.aloe.model import Sequences
+from tests.support.backbones import shared_tiny_vit
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*weight_norm.*is deprecated", "ignore:Full backward hook", "ignore:For backward hooks"
@@ -125,6 +126,7 @@ CONV_DECODER = {"decoder_strides": (2, 1)}
 TRANSFORMER = {"transformer_layers": 1, "transformer_dim": 8, "transformer_heads": 2, "transformer_mlp_dim": 8}
 PLAIN = {"size": 8, "slots": 2, "dim": 8, "cnn_dim": 4, "slot_mlp_dim": 8, "iterations": 1}
 STEVE = PLAIN | {"heads": 2, "model_dim": 8, "vocabulary": 6, "decoder_blocks": 1, "decoder_heads": 2}
+SLOTCONTRAST = {"size": 16, "slots": 2, "dim": 8, "heads": 2, "mlp_dim": 8, "decoder_dims": (8, 8)}
 DYNAMICS = {"slot_dim": 8, "dim": 8, "heads": 2, "mlp_dim": 8, "layers": 1, "capacity": 2}
 DYNAMICS |= {"size": 4, "decoder_dim": 4, "decoder_strides": (2, 1)}
 ALOE = {"slot_count": 3, "slot_dim": 8, "frames": 3, "question_words": 2, "choice_words": 2, "embedding_dim": 2}
@@ -160,6 +162,10 @@ SUBJECTS = {
         preset("savi_clevrer", **PLAIN, feature_dim=8, decoder_dim=4, decoder_strides=(2, 1)),
         lambda model: model.losses(VIDEO).values(),
     ),
+    "slotcontrast": Subject(
+        preset("slotcontrast", **SLOTCONTRAST, backbone=shared_tiny_vit()),
+        lambda model: model.losses(seeded_rand(1, 2, 3, 16, 16)).values(),
+    ),
     "statm dynamics": Subject(preset("statm_dynamics", **DYNAMICS), run_dynamics),
     "slotformer": Subject(preset("slotformer", **DYNAMICS), run_dynamics),
     "aloe": Subject(preset("aloe", **ALOE), run_aloe),
@@ -173,8 +179,9 @@ def original(subject):
     """The subject's unedited model, in eval mode, with no weight left at zero or one."""
     torch.manual_seed(0)
     model = SUBJECTS[subject].build().eval()
-    for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter) / parameter.shape[-1] ** 0.5
+    for name, parameter in model.named_parameters():
+        if ".vit." not in name:  # a backbone's weights go with its name
+            parameter.data += 0.3 * torch.randn_like(parameter) / parameter.shape[-1] ** 0.5
     return model
 
 
@@ -220,7 +227,7 @@ def sublayers(subject, kinds):
     nested = [f"{name}." for name, layer in model.named_modules() if name and isinstance(layer, public)]
     for name, layer in model.named_modules():
         group = next((prefix for prefix in nested if name.startswith(prefix)), name)
-        if isinstance(layer, kinds) and group not in seen:
+        if isinstance(layer, kinds) and group not in seen and ".vit." not in name:  # timm calls all its layers
             seen.add(group)
             names.append(name)
     return names
@@ -437,7 +444,8 @@ def test_a_hook_on_any_one_module_runs(subject):
     skipped = []
     for name, layer in model.named_modules():
         used = any(f"{leaf}.".startswith(f"{name}.") for leaf in leaves)
-        if used and not isinstance(layer, nn.ModuleList | nn.ModuleDict):
+        # timm's `forward_intermediates` walks the blocks of a backbone itself.
+        if used and not isinstance(layer, nn.ModuleList | nn.ModuleDict) and not name.endswith((".vit", ".vit.blocks")):
             for grad_enabled in (False, True):
                 calls = []
                 handle = layer.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))

@@ -23,8 +23,6 @@ from statm_models.util.files import NPY_ERRORS, atomic, errors_named
 from statm_models.util.progress import log
 
 _VERSION = 1
-# Left free for checkpoints, and for other programs.
-_RESERVED_BYTES = 2 * 10**9
 # Batches from a GPU that may wait for the disk. Further ones are cached when they come up again.
 _MAX_WAITING = 4
 
@@ -68,7 +66,7 @@ class _Download(NamedTuple):
 
 
 class FeatureWriter:
-    """Adds entries until the folder holds `max_bytes`, or the disk is nearly full. It never makes a GPU wait.
+    """Adds entries until the folder holds `max_bytes`, or half of the free disk space. It never makes a GPU wait.
 
     Args:
         writers: how many processes fill the folder side by side. Each takes its share of the room that is left.
@@ -76,7 +74,10 @@ class FeatureWriter:
 
     def __init__(self, folder: Path, max_bytes: float, writers: int = 1) -> None:
         self._folder = folder
-        self._room = (max_bytes - sum(entry.stat().st_size for entry in folder.glob("*/*.npz"))) / writers
+        folder.mkdir(parents=True, exist_ok=True)
+        used = sum(entry.stat().st_size for entry in folder.glob("*/*.npz"))
+        half_of_disk = (used + shutil.disk_usage(folder).free) / 2
+        self._room = (min(max_bytes, half_of_disk) - used) / writers
         self._stopped = False
         self._downloads: deque[_Download] = deque()
         self._writes: deque[Future] = deque()
@@ -116,10 +117,8 @@ class FeatureWriter:
         if FeatureCache.read(entry) is not None:
             return
         if features.nbytes > self._room:
-            raise OSError("it has reached feature_cache_gb")
+            raise OSError("it has reached feature_cache_gb, or half of the free disk space")
         entry.parent.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(entry.parent).free < _RESERVED_BYTES + features.nbytes:
-            raise OSError("its disk is nearly full")
         with atomic(entry) as partial, partial.open("wb") as file:
             np.savez(file, features=features.numpy())
             self._room -= file.tell()

@@ -59,8 +59,7 @@ def test_the_limit_counts_what_earlier_runs_wrote(tmp_path, caplog):
     assert caplog.text.count("reached feature_cache_gb") == 2
 
 
-def test_a_nearly_full_disk_is_left_alone(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+def test_half_of_the_free_disk_space_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * FEATURES[0].nbytes))
     FeatureWriter(tmp_path, 1e6).add(entries_in(tmp_path), FEATURES)
-    assert not list(tmp_path.glob("*/*"))
-    assert caplog.text.count("nearly full") == 1
+    assert len(list(tmp_path.glob("*/*"))) == 1

@@ -16,8 +16,9 @@ from statm_kernels.runtime.precision import PRECISIONS
 from statm_models.data.scenes import Shapes
 from statm_models.registry import PRESETS
 from tests.data.release import write as release
+from tests.support.backbones import shared_tiny_vit
 from tests.support.runs import SHAPES
-from tests.support.small_models import SMALL_SAVI, SMALL_STEVE
+from tests.support.small_models import SMALL_SAVI, SMALL_SLOTCONTRAST, SMALL_STEVE
 
 pytest.importorskip("lightning")
 pytest.importorskip("av")
@@ -26,6 +27,7 @@ from statm_models.training.loop import Loop
 SAVI = SMALL_SAVI | {"frames": 2}
 RESNET = {"resnet_stages": [1], "transformer_layers": 1, "encoder_layers": [[32, 5, 1]] * 4, "corrector_qkv_dim": 16}
 STEVE = SMALL_STEVE | {"size": 16, "dim": 16, "decoder_blocks": 1, "frames": 2, "validation_clips": 2}
+SLOTCONTRAST = SMALL_SLOTCONTRAST | {"backbone": shared_tiny_vit(), "frames": 2}
 
 
 def released(name, **changes):
@@ -42,6 +44,8 @@ RUNS = {
     "tiny": ("statm_savi_tiny", SHAPES, SAVI),
     "tiny on own video": ("statm_savi_tiny", "h264.mp4", SAVI | {"slots": 3}),
     "steve": ("statm_steve", SHAPES, STEVE),
+    "slotcontrast": ("slotcontrast", SHAPES, SLOTCONTRAST),
+    "slotcontrast from its cache": ("statm_slotcontrast", "h264.mp4", SLOTCONTRAST | {"frames": 12, "flip": 0}),
     "extractor": released("extractor", frames=2),
     "dynamics": released("dynamics"),
     "slotformer": released("dynamics_long_burn_in"),

@@ -31,9 +31,9 @@ class BackboneEncoder(nn.Module):
             nn.LayerNorm(width), Linear(width, hidden), Linear(hidden, config.dim), relu_after=[1]
         )
 
-    def forward(self, video: Tensor) -> Tensor:
-        """From [B, T, 3, size, size] to [B, T, P, D]."""
-        return self.projection(self.backbone(video))
+    def forward(self, video: Tensor, *, encoded: bool = False) -> Tensor:
+        """From [B, T, 3, size, size] to [B, T, P, D]. An `encoded` video is the backbone's features already."""
+        return self.projection(video if encoded else self.backbone(video))
 
 
 class SlotContrast(Tracker[SlotContrastConfig]):
@@ -99,7 +99,7 @@ class SlotContrast(Tracker[SlotContrastConfig]):
         """As `track`, from what `encoder.backbone` gave for the video, [B, T, P, F]."""
         expect_shape("features", features, "BTPF", (None, None, self.encoder.side**2, self.encoder.backbone.dim))
         start = self._initial_state(features, None, None, state)
-        frames = self.encoder.projection(features).unbind(1)
+        frames = self.encoder(features, encoded=True).unbind(1)
         return self._follow(frames, start, state is None, return_attention, noise=None)
 
     def feature_loss(self, slots: Tensor, features: Tensor, counted: Tensor | None = None) -> Tensor:

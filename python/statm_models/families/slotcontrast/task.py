@@ -13,6 +13,7 @@ from statm_models.families.slotcontrast.clips import ClipBatch, Clips, SquareCro
 from statm_models.families.slotcontrast.config import SlotContrastConfig, SlotContrastSettings
 from statm_models.families.slotcontrast.contrast import contrast_loss
 from statm_models.families.slotcontrast.model import SlotContrast
+from statm_models.tracking.evaluate import segmentation_metric
 from statm_models.tracking.windows import Windows
 from statm_models.training.task import Examples, Task, TaskContext
 from statm_models.util.pictures import filmstrip
@@ -40,7 +41,7 @@ class SlotContrastTask(Task[SlotContrast, SlotContrastConfig, SlotContrastSettin
         windows: Examples[dict[str, Tensor]]
         cache = None
         if settings.crop:
-            windows = SquareCrops(context.data, size, settings.frames)
+            windows = SquareCrops(context.path, size, settings.frames)
         else:
             videos = training_videos(context.data, size, settings.frames, context.cache, mode=model.resize_mode)
             windows = Windows(videos, model.config, settings.frames, resize_mode=model.resize_mode)
@@ -84,6 +85,9 @@ class SlotContrastTask(Task[SlotContrast, SlotContrastConfig, SlotContrastSettin
             return losses["features"], losses
         losses["contrast"] = self._contrast(slots, _Part(features, batch.counted))
         return losses["features"] + self.settings.contrast_weight * losses["contrast"], losses
+
+    def default_metric(self, data: str) -> str:
+        return segmentation_metric(data)
 
     def pictures(self, batch: ClipBatch) -> dict[str, Tensor]:
         video = batch.first_video.to(self.context.device)
