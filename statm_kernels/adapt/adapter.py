@@ -39,7 +39,8 @@ class Call(NamedTuple):
 class Replacement(ABC):
     """A faster `forward`.
 
-    It refers to submodules and parameters by name and holds none, since copies of the module share it.
+    It refers to submodules by name and holds none, since copies of the module share it. At each call it has to follow
+    the module's hooks, sizes and numbers, for which there is no new proof; running the module's own code does that.
     """
 
     @property
@@ -57,16 +58,10 @@ class Adapter(ABC):
 
     kind: ClassVar[str]  # as the report names it
 
-    # True if its replacements run the module's own `forward`, and so follow its hooks, shapes and numbers unaided.
-    # Otherwise each new shape or number needs a new proof, and a module with hooks inside it runs its own code.
-    runs_original: ClassVar[bool] = False
-    # False if the module's own code is the best path on some devices, so that taking it deserves no warning.
-    warns: ClassVar[bool] = True
-    # False for a kind so common that the report lists only those that are replaced.
-    reports_uncalled: ClassVar[bool] = True
-
     # False if many modules of other kinds resemble it. The report then names only those that were run and tried.
     is_distinctive: ClassVar[bool] = True
+    # False if its own code is often the faster choice, so that a call which runs it deserves no warning.
+    warns: ClassVar[bool] = True
 
     @abstractmethod
     def resembles(self, module: nn.Module) -> bool:

@@ -3,8 +3,10 @@
 Nothing is assumed of the input, so this serves a spatial broadcast decoder and an encoder alike.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +23,10 @@ _ANY_LAYOUT = (nn.BatchNorm2d, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, 
 _WIDE_CHANNELS = 64
 # A decoder's output is at least this many times smaller than its largest activation.
 _NARROWING = 4
-# The values of a chunk's largest activation, for each thread: six slots of 64 channels at 64 x 64.
-_CHUNK_VALUES = 6 << 18
+# The values of a chunk's largest activation, for each thread: eight slots of 64 channels at 64 x 64.
+_CHUNK_VALUES = 8 << 18
+# Each chunk transforms the weights again, which fewer images than this do not pay for.
+_MIN_CHUNK_SIZE = 6
 
 
 @dataclass
@@ -118,13 +122,13 @@ class ConvRun:
         if not self.recomputes:
             return self._run(x, memory_format)
 
-        chunk_size = max(_CHUNK_VALUES * max(torch.get_num_threads(), 2) // max(self._output_values), 1)
-        *earlier, last = x.tensor_split(-(-len(x) // chunk_size))
+        chunk_values = _CHUNK_VALUES * max(torch.get_num_threads(), 2)
+        chunk_size = max(chunk_values // max(self._output_values), _MIN_CHUNK_SIZE)
+        *earlier, last = x.chunk(math.ceil(len(x) / chunk_size))
+        run: Callable[..., Tensor] = self._run
         if any_needs_grad([x, *(tensor for layer in self._layers for tensor in (layer.weight, layer.bias))]):
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            parts = [checkpoint(self._run, chunk, memory_format, **options) for chunk in earlier]
-        else:
-            parts = [self._run(chunk, memory_format) for chunk in earlier]
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        parts = [run(chunk, memory_format) for chunk in earlier]
         # The backward pass starts with the last chunk, so keeping that one costs no memory.
         return torch.cat([*parts, self._run(last, memory_format)])
 

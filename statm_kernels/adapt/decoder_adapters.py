@@ -46,7 +46,6 @@ class MLPDecoderAdapter(Adapter):
     """
 
     kind = "decoder"
-    runs_original = True
     cuts_slots: bool
 
     def resembles(self, module: nn.Module) -> bool:
@@ -99,7 +98,6 @@ class TransformerDecoderAdapter(Adapter):
     """A stack of blocks that attend to their own tokens and to slots, as in STEVE. It only says why it is left."""
 
     kind = "decoder"
-    runs_original = True
 
     def resembles(self, module: nn.Module) -> bool:
         blocks = [child[0] for child in module.children() if isinstance(child, nn.ModuleList) and len(child)]

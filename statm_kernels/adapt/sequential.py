@@ -6,6 +6,7 @@ The layers are read anew at each call, and one that is unknown, hooked or wrappe
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement
 from statm_kernels.adapt.conv_run import ConvRun, leading_convs
 from statm_kernels.adapt.installed import host_class
+from statm_kernels.ops.convolution.bias_relu import fuses_bias_relu
 from statm_kernels.ops.linear.op import linear
 from statm_kernels.runtime import backend, paths
 from statm_kernels.runtime.unmodified import is_unmodified
@@ -61,7 +63,6 @@ class FasterSequential(Replacement):
 
 
 class _SequentialAdapter(Adapter):
-    runs_original = True
     warns = False
 
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
@@ -83,7 +84,17 @@ class ConvStackAdapter(_SequentialAdapter):
     kind = "convolutions"
 
     def resembles(self, module: nn.Module) -> bool:
-        return _is_sequential(module) and any(isinstance(x, nn.Conv2d | nn.ConvTranspose2d) for x in _layers(module))
+        if _is_sequential(module):
+            return any(isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) for layer in _layers(module))
+        lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
+        own_layers = chain(module.children(), *lists)
+        is_decoder = sum(isinstance(layer, nn.ConvTranspose2d) for layer in own_layers) > 1
+        return is_decoder and host_class(module).forward is not nn.Module.forward
+
+    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
+        if not _is_sequential(module):
+            raise LeftAloneError("it calls its convolutions one by one; we take those in an nn.Sequential")
+        return super().propose(module, call)
 
     def _explain(self, steps: list[_Step]) -> None:
         raise LeftAloneError("; ".join(dict.fromkeys(step.reason for step in steps if step.reason)))
@@ -94,7 +105,6 @@ class LinearStackAdapter(_SequentialAdapter):
 
     kind = "linear layers"
     is_distinctive = False
-    reports_uncalled = False
 
     def resembles(self, module: nn.Module) -> bool:
         if not _is_sequential(module) or ConvStackAdapter().resembles(module):
@@ -146,8 +156,10 @@ def _why_no_kernels(x: Any) -> str | None:
     if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.numel() == 0:
         return "its input is empty, or no plain tensor"
     # Only a proof gets here under the reference backend, and it has to see the same rearrangement.
-    if x.is_cuda or not backend.shortcuts_allowed():
+    if not backend.shortcuts_allowed():
         return None
+    if not x.is_cpu:
+        return None if fuses_bias_relu(x) else f"we have no kernels for {x.dtype} on {x.device.type}"
     if not (backend.prefers_own_matmul(x) and backend.runs_cpu_kernels(x)):
         return "our CPU kernels are faster only in float32 without autocast, and with vector instructions"
     return None
