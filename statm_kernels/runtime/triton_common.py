@@ -90,26 +90,39 @@ def dot(a: tl.tensor, b: tl.tensor, s: tl.constexpr) -> tl.tensor:
     a = a.to(s.operand)
     b = b.to(s.operand)
     if _INTERPRETED:  # the interpreter's own matmul is wrong in bfloat16, and rounds equal rows differently
-        result = tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+        result = tl.sum(tl.expand_dims(a.to(tl.float32), -1) * tl.expand_dims(b.to(tl.float32), -3), -2)
     else:
         result = tl.dot(a, b, input_precision=s.precision)
     return result
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def _start_mix(x: tl.tensor) -> tl.tensor:
     x = x.to(tl.uint32)
-    x = (x ^ x >> 16) * 0x21F0AAAD
+    return x ^ x >> 16
+
+
+@triton.jit
+def _finish_mix(x: tl.tensor) -> tl.tensor:
+    x *= 0x21F0AAAD
     x = (x ^ x >> 15) * 0x735A2D97
     return x ^ x >> 15
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    return _finish_mix(_start_mix(x))
 
 
 @triton.jit
 def dropout_factor(dropout: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """What dropout multiplies the attention weight at `row` and `column` by: 0 or 1 / (1 - p)."""
     row_key = _mix(_mix(row ^ tl.load(dropout.seed)) + tl.load(dropout.seed + 1).to(tl.uint32))
-    top_bits = (_mix(row_key ^ _mix(column)) >> 8).to(tl.int32)
-    return tl.where(top_bits >= dropout.threshold, dropout.rescale, 0.0)
+    # `_start_mix` distributes over xor, so it runs for each row and column, and not for each weight.
+    bits = _finish_mix(_start_mix(row_key) ^ _start_mix(_mix(column)))
+    threshold = tl.cast(dropout.threshold, tl.uint32) << 8
+    rescale = tl.where(dropout.threshold < 1 << 24, dropout.rescale, 0.0)  # the highest threshold overflows
+    return tl.where(bits >= threshold, rescale, 0.0)
 
 
 @triton.jit

@@ -163,17 +163,22 @@ def slot_choices():
 
 
 def ragged_choices():
-    for dtype, width in product((torch.float32, torch.bfloat16), (18, 64, 242, 1940)):
-        x, offsets = torch.empty(2, 8, width, dtype=dtype), torch.empty(2, dtype=torch.int64)
+    precisions = [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)]
+    sizes = [*product([2], (18, 64, 242, 1940)), *product([200], (18, 64, 128, 242))]
+    for (dtype, tf32), (rows, width) in product(precisions, sizes):
+        x, offsets = torch.empty(rows, 8, width, dtype=dtype), torch.empty(2, dtype=torch.int64)
         inputs = ragged_arguments.Inputs(x, x, x, offsets, offsets, offsets)
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
         kernels = ragged.Kernels(inputs, ragged_arguments.Options(dropout_p=0.1), True)
+        torch.set_float32_matmul_precision("highest")
         for launch in (kernels.forward_launch, kernels.delta_launch, kernels.backward_launch):
-            yield (dtype, width), launch.variant()
+            yield (dtype, tf32, rows, width), launch.variant(tf32)
 
 
 def readout_choices():
-    for dtype, width in ((torch.float32, 64), (torch.bfloat16, 64), (torch.float32, 128), (torch.float16, 128)):
-        shapes = (2, 64, width), (width,), (5, width), (5,)
+    fp32 = torch.float32
+    for dtype, width, outputs in ((fp32, 64, 4), (torch.bfloat16, 64, 4), (fp32, 128, 16), (torch.float16, 128, 8)):
+        shapes = (2, 64, width), (width,), (outputs, width), (outputs,)
         kernels = readout.Kernels(readout.Inputs(*(torch.empty(shape, dtype=dtype) for shape in shapes)), (), True)
         yield from (((dtype, width), launch.variant()) for launch in (kernels.forward_launch, kernels.backward_launch))
 

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from statm_kernels.runtime.checks import expect_probability, expect_shape
 
+LARGE_GROUP = 48  # rows
+MAX_LARGE_HEAD_DIM = 256
+
 
 class Inputs(NamedTuple):
     """The tensors of `ragged_attention`, and the seed of its dropout."""
@@ -17,6 +20,12 @@ class Inputs(NamedTuple):
     q_offsets: Tensor
     k_offsets: Tensor
     seed: Tensor | None
+
+    @property
+    def has_large_groups(self) -> bool:
+        """Whether a GPU gives each group its own tiles. It goes by the average group, so no offset is read."""
+        groups = max(len(self.q_offsets) - 1, 1)
+        return min(len(self.q), len(self.k)) >= LARGE_GROUP * groups and self.q.shape[2] <= MAX_LARGE_HEAD_DIM
 
 
 class Options(NamedTuple):

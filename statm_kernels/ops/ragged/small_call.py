@@ -5,19 +5,21 @@ from itertools import accumulate
 from statm_kernels.ops.ragged.arguments import Inputs, Options
 from statm_kernels.runtime.small_case import DROPOUT_SEED, SmallInput, holding, like
 
-# Groups that share a tile, groups without queries or without keys, and one of several tiles.
-_QUERY_OFFSETS = (0, *accumulate((3, 0, 70, 1, 2, 9)))
-_KEY_OFFSETS = (0, *accumulate((5, 2, 75, 4, 0, 9)))
+# Each group's queries and keys: some that share a tile, some that lack either, and one of several tiles.
+# There are enough for the search to take more than one round.
+_SMALL_GROUPS = ((3, 5), (0, 2), (70, 75), (1, 4), *((0, 0),) * 30, (2, 0), (9, 9))
+_LARGE_GROUPS = ((3, 0), (150, 145), (0, 9), (70, 65), (0, 0), (64, 64), (33, 70), (1, 20), (111, 80))
 
 
 def small_call(inputs: Inputs, options: Options) -> tuple[tuple[SmallInput, ...], Options]:
-    """A few groups of uneven sizes."""
+    """A few groups of uneven sizes, whose average chooses the same kernels as the user's."""
+    query_counts, key_counts = zip(*(_LARGE_GROUPS if inputs.has_large_groups else _SMALL_GROUPS), strict=True)
     small = (
-        like(inputs.q, _QUERY_OFFSETS[-1]),
-        like(inputs.k, _KEY_OFFSETS[-1]),
-        like(inputs.v, _KEY_OFFSETS[-1]),
-        holding(inputs.q_offsets, _QUERY_OFFSETS),
-        holding(inputs.k_offsets, _KEY_OFFSETS),
+        like(inputs.q, sum(query_counts)),
+        like(inputs.k, sum(key_counts)),
+        like(inputs.v, sum(key_counts)),
+        holding(inputs.q_offsets, (0, *accumulate(query_counts))),
+        holding(inputs.k_offsets, (0, *accumulate(key_counts))),
         holding(inputs.seed, DROPOUT_SEED),
     )
     # The user's numbers choose no binary, and a dropout of 1 would hide its faults.

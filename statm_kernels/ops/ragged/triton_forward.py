@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 
 from statm_kernels.ops.ragged.triton_tiles import (
+    Groups,
     dense_rows,
     dot_rows,
-    find_partners,
     finite,
+    hold,
+    is_spare,
     load_chunk,
     locate,
     row_number,
@@ -33,11 +35,12 @@ def forward_kernel(
     s: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `out`, and in training the base-2 `logsumexps`, [queries, H]."""
-    tile = locate(tl.program_id(0), queries, s)
+    tile, partners = locate(tl.program_id(0), Groups(q_offsets, queries), Groups(k_offsets, keys), groups, s)
+    if is_spare(partners, s):
+        return
     head, query, exists, first_column = tile
     dropout = Dropout(seed, dropout_threshold, dropout_rescale)
-    partners = find_partners(tile, q_offsets, k_offsets, groups, keys, s)
-    query_rows = strided_rows(q, q_strides, head, query, exists)
+    query_rows = hold(strided_rows(q, q_strides, head, query, exists), s)
     dots = tl.zeros((s.tile, s.step), tl.float32)
     held = -1  # the step that `dots` is of
     # Addresses that are hoisted out of these loops would fill the registers.
@@ -46,15 +49,18 @@ def forward_kernel(
         max_logit = tl.full((s.tile, 1), LOWEST, tl.float32)
         weight_sum = tl.zeros((s.tile, 1), tl.float32)
         value_sum = tl.zeros((s.tile, s.chunk), tl.float32)
-        for walked in tl.range(0, partners.tile_end - partners.tile_first, s.step, disable_licm=True):
+        length = partners.tile_end - partners.tile_first
+        for walked in tl.range(0, length, s.step, num_stages=s.walk_stages, disable_licm=not s.holds_rows):
             step = step_after(walked, partners, s)
             values = load_chunk(strided_rows(v, v_strides, head, step.down, step.exists), column, s)
             if s.span == s.chunk or walked != held:
                 dots = dot_rows(query_rows, strided_rows(k, k_strides, head, step.down, step.exists), s)
                 held = walked
-            # NaN for a key whose value is not finite, and otherwise 0. Through its logit it reaches its group alone.
-            poison = tl.sum(values.to(tl.float32) * 0.0, 1)[None, :]
-            logits = tl.where(step.visible, dots * (scale * LOG2_E) + poison, float("-inf"))
+            logits = dots * (scale * LOG2_E)
+            if not s.by_group:
+                # NaN for a key whose value is not finite, and otherwise 0. By its logit it reaches its group alone.
+                logits += tl.sum(values.to(tl.float32) * 0.0, 1)[None, :]
+            logits = tl.where(step.visible, logits, float("-inf"))
 
             new_max = tl.maximum(max_logit, tl.max(logits, 1, keep_dims=True))
             weights = tl.exp2(logits - new_max)
@@ -63,7 +69,7 @@ def forward_kernel(
             weight_sum = weight_sum * decay + tl.sum(weights, 1, keep_dims=True)
             value_sum *= decay
             weights *= weight_dropout(dropout, head, query, step.across, s)
-            value_sum += dot(weights, finite(values), s)
+            value_sum += dot(weights, finite(values, s), s)
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
         store_chunk(dense_rows(out, head, query, exists, s), column, value_sum * (1 / weight_sum), s)
         if s.training:

@@ -4,6 +4,8 @@ import torch
 from hypothesis import given, settings
 
 from statm_kernels import ragged_attention, use_backend
+from statm_kernels.ops.ragged.arguments import Inputs, Options
+from statm_kernels.ops.ragged.small_call import small_call
 from tests.support.compare import assert_agree, evaluate, evaluate_exactly
 from tests.support.ragged_cases import Groups, assert_ragged_attention_matches_float64, ragged_cases
 
@@ -43,6 +45,49 @@ def test_random_calls(backend, device, case):
 )
 def test_edge_sizes(backend, device, case):
     assert_ragged_attention_matches_float64(case, device)
+
+
+# The first group ends on a tile's edge, and the others start off one.
+LARGE = ((128, 64), (3, 0), (0, 5), (150, 171), (1, 1), (10, 50))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Groups(LARGE, heads=2, width=18, dtype=torch.bfloat16, dropout_p=0.1, layout="packed"),
+        Groups(LARGE, heads=1, width=40, index=torch.int32),
+        Groups(((70, 50), (30, 47)), heads=1, width=130, dropout_p=0.1),
+    ],
+    ids=["aloe", "float32", "two chunks"],
+)
+def test_groups_that_are_large_on_average(backend, device, case):
+    arguments = case.arguments(device)
+    inputs = Inputs(*map(arguments.get, Inputs._fields))
+    small_inputs, _ = small_call(inputs, Options())
+    assert inputs.has_large_groups
+    assert Inputs(*(x and x.make(torch.Generator()) for x in small_inputs)).has_large_groups
+    assert_ragged_attention_matches_float64(case, device)
+
+
+@pytest.mark.parametrize("sizes", [((2, 1), (3, 4)), ((50, 70),)], ids=["small", "large"])
+def test_keys_and_values_far_from_zero_keep_the_queries_gradient(backend, device, sizes):
+    """The offsets cancel in it, so subtracting delta only after rounding would leave it 50% off."""
+    arguments = Groups(sizes, heads=1, dtype=torch.bfloat16).arguments(device)
+    arguments["k"].data += 8
+    arguments["v"].data += 8
+    got, expected = (run(arguments, ragged_attention) for run in (evaluate, evaluate_exactly))
+    assert_agree({"q": got["q"]}, {"q": expected["q"]}, 0.05)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", "qkv")
+def test_nan_stays_in_its_large_group(backend, device, name):
+    arguments = Groups(((50, 50),) * 2, heads=1).arguments(device)
+    clean = evaluate(arguments, ragged_attention)
+    arguments[name].data[50] = torch.nan
+    spoiled = evaluate(arguments, ragged_attention)
+    assert spoiled["out 0"][50].isnan().all()
+    assert all(torch.equal(spoiled[key][:50], clean[key][:50]) for key in clean)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -124,6 +169,15 @@ def test_wrong_offsets_stay_inside_the_tensors_in_triton(backend, device, width)
         assert results["out 0"].isfinite().all()
 
 
+@pytest.mark.parametrize("backend", [pytest.param("triton", marks=[pytest.mark.triton])], indirect=True)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["q_offsets", "k_offsets"])
+def test_a_wrong_last_offset_of_large_groups_is_cut_to_the_rows(backend, device, name):
+    arguments = Groups(((50, 50),) * 2, heads=1).arguments(device)
+    wild = torch.tensor([-(2**40), 50, 2**40], device=device)
+    assert_agree(evaluate(arguments | {name: wild}, ragged_attention), evaluate(arguments, ragged_attention), 0)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -155,7 +209,8 @@ def test_no_host_read_and_no_new_binary_for_other_videos():
             torch.cuda.set_sync_debug_mode("default")
 
     run(Groups.sizes)
+    run(((50, 50),))
     compiled = len(binaries)
-    for sizes in (((1, 1),), ((16, 16),) * 16, ((1, 4),) * 2000 + ((0, 0),) * 70_000):
+    for sizes in (((1, 1),), ((16, 16),) * 16, ((1, 4),) * 2000 + ((0, 0),) * 70_000, ((128, 96),) * 3):
         run(sizes)
     assert len(binaries) == compiled
