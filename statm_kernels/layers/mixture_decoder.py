@@ -179,7 +179,7 @@ class MixtureDecoder(nn.Module):
         """The slots to decode, [S, D], and their chunks. The host plans them, so it reads `absent`.
 
         Args:
-            min_chunks: how many there would be at least, given as many frames and no absent slot.
+            min_chunks: no chunk has more than one part in so many of all slots, unless it is a single frame.
         """
         if torch.compiler.is_compiling() or slots.numel() == 0:
             rows, chunk = self._as_one_chunk(slots, absent)
@@ -189,7 +189,7 @@ class MixtureDecoder(nn.Module):
         slot_count = slots.shape[-2]
         frame_count = len(rows) // slot_count
         max_rows = _CHUNK_PIXELS["cpu" if slots.is_cpu else "other"] // self.size**2
-        max_rows = min(max_rows, math.ceil(frame_count / min_chunks) * slot_count)
+        max_rows = min(max_rows, max(frame_count // min_chunks, 1) * slot_count)
         full_chunks = _group_frames([slot_count] * frame_count, slot_count, max_rows)
         if present is None or present.all():
             return rows, full_chunks

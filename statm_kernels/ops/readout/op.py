@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from statm_kernels.ops.convolution.bias_relu import bias_relu
 from statm_kernels.ops.readout.reference import readout_reference
 from statm_kernels.ops.readout.small_call import small_call
 from statm_kernels.runtime import compat
@@ -16,6 +18,8 @@ from statm_kernels.runtime.layout_cache import Tensors
 
 MAX_WIDTH = 128  # channels
 MAX_OUTPUTS = 16
+# With more, a GPU's matmul beats the kernels' multiply-adds, even though it needs the activations stored.
+_MAX_GPU_OUTPUTS = 8
 # Positions whose weight gradients are summed together, before those sums are.
 SPAN = 1024
 
@@ -75,13 +79,15 @@ OP = ReadoutOp()
 
 
 def rectified_readout(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`relu(x + shift)` through a linear layer, as [B, outputs, P]. The activations are never stored.
+    """`relu(x + shift)` through a linear layer, as [B, outputs, P]. The kernels never store the activations.
 
     Args:
         x: [B, P, C], the output of a convolution without its bias.
         shift: [C], that convolution's bias.
         weight, bias: [outputs, C] and [outputs].
     """
+    if x.is_cuda and weight.shape[0] > _MAX_GPU_OUTPUTS:
+        return functional.linear(bias_relu(x, shift), weight, bias).mT
     (out,) = OP((x, shift, weight, bias), ())
     return out
 

@@ -2,23 +2,25 @@
 
     out[image, :, position] = weight @ relu(x[image, position] + input_bias) + bias
 
-A program takes a span of one image's positions.
+A program takes a span of one image's positions. There are only a few outputs, so it uses plain multiply-adds: a matmul
+would pad them to 16, and take three passes in float32. Tuples hold a tensor for each output, or each band of channels.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from statm_kernels.ops.readout.op import MAX_OUTPUTS, SPAN, Inputs, Options, finish_grads
+from statm_kernels.ops.readout.op import SPAN, Inputs, Options, finish_grads
 from statm_kernels.runtime import tuning
 from statm_kernels.runtime.layout_cache import Tensors
-from statm_kernels.runtime.triton_common import Rows, dot, leading_strides, load_rows, load_vector
-from statm_kernels.runtime.triton_launch import FULL_PRECISION, OPERAND_TYPES, Launch, padded
+from statm_kernels.runtime.triton_common import Rows, leading_strides, load_rows, load_vector
+from statm_kernels.runtime.triton_launch import Launch, padded
+
+_VECTOR_BYTES = 16  # that a thread loads at once
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,11 @@ class Settings:
     width: int  # the channels of x
     padded_width: int
     outputs: int
-    tile: int  # positions per matmul
+    padded_outputs: int
+    tile: int  # positions that are read at once
+    band: int  # channels that are read at once; the backward kernel reads whole rows
+    stages: int  # tiles whose loads are in flight
     warps: int
-    operand: tl.dtype
-    precision: str = FULL_PRECISION
-    padded_outputs: int = MAX_OUTPUTS
     span: int = SPAN  # positions per program
 
 
@@ -43,9 +45,17 @@ def _locate(spans: tl.tensor, s: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _activations(rows: Rows, input_bias: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
-    biased = load_rows(rows, column, s.width) + load_vector(input_bias, column, s.width)
-    return tl.where(biased < 0, 0.0, biased)
+def _activations(rows: Rows, shift: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tensor:
+    return tl.maximum(load_rows(rows, column, s.width) + shift, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _weight_rows(weight: tl.tensor, stride: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tuple:
+    """These columns of the weight: a [1, columns] tensor for each output."""
+    rows = ()
+    for index in tl.static_range(s.outputs):
+        rows += (load_vector(weight + index * stride, column, s.width),)
+    return rows
 
 
 @triton.jit
@@ -62,19 +72,29 @@ def forward_kernel(
 ) -> None:
     """Write `out`, [images, outputs, positions]."""
     image_stride, position_stride, weight_stride = strides
-    column = tl.arange(0, s.padded_width)[None, :]
-    output = tl.arange(0, s.padded_outputs)[:, None]
-    weights = load_rows(Rows(weight + output * weight_stride, output < s.outputs), column, s.width)
     image, first = _locate(spans, s)
-    planes = tl.trans((image * s.outputs + output) * positions)
-    biases = tl.trans(load_vector(bias, output, s.outputs))
-    is_output = tl.trans(output) < s.outputs
-    for start in range(first, tl.minimum(first + s.span, positions), s.tile):
+    columns = ()
+    for band in tl.static_range(0, s.width, s.band):
+        columns += (band + tl.arange(0, s.band)[None, :],)
+    shifts = [load_vector(input_bias, column, s.width) for column in columns]
+    weights = [_weight_rows(weight, weight_stride, column, s) for column in columns]
+    output = tl.arange(0, s.padded_outputs)[None, :]
+    biases = load_vector(bias, output, s.outputs)
+    for start in tl.range(first, tl.minimum(first + s.span, positions), s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
-        exists = position < positions
-        x_rows = Rows(x + image * image_stride + position * position_stride, exists)
-        hidden = _activations(x_rows, input_bias, column, s)
-        tl.store(out + planes + position, dot(hidden, tl.trans(weights), s) + biases, is_output & exists)
+        x_rows = Rows(x + image * image_stride + position * position_stride, position < positions)
+        hidden = ()
+        for band in tl.static_range(len(columns)):
+            hidden += (_activations(x_rows, shifts[band], columns[band], s),)
+        results = tl.zeros((s.tile, s.padded_outputs), tl.float32)
+        for index in tl.static_range(s.outputs):
+            # Each thread first adds up its share of all bands, which leaves few threads to sum across.
+            terms = hidden[0] * weights[0][index]
+            for band in tl.static_range(1, len(columns)):
+                terms += hidden[band] * weights[band][index]
+            results = tl.where(output == index, tl.sum(terms, 1, keep_dims=True), results)
+        cells = out + (image * s.outputs + output) * positions + position
+        tl.store(cells, results + biases, x_rows.exist & (output < s.outputs))
 
 
 @triton.jit
@@ -93,40 +113,57 @@ def backward_kernel(
     """Write `grad_x`, and `partial_sums`, [programs, outputs + 1, width]: of the weight, then of `input_bias`."""
     image_stride, position_stride, weight_stride = strides
     column = tl.arange(0, s.padded_width)[None, :]
-    output = tl.arange(0, s.padded_outputs)[:, None]
-    weights = load_rows(Rows(weight + output * weight_stride, output < s.outputs), column, s.width)
+    shift = load_vector(input_bias, column, s.width)
+    weights = _weight_rows(weight, weight_stride, column, s)
     image, first = _locate(spans, s)
-    planes = tl.trans((image * s.outputs + output) * positions)
-    is_output = tl.trans(output) < s.outputs
-    grad_weight = tl.zeros((s.padded_outputs, s.padded_width), tl.float32)
+    # These are summed over a tile's positions only at the end, as that crosses threads.
     grad_input_bias = tl.zeros((s.tile, s.padded_width), tl.float32)
-    for start in range(first, tl.minimum(first + s.span, positions), s.tile):
+    grad_weights = [grad_input_bias for _ in weights]
+    for start in tl.range(first, tl.minimum(first + s.span, positions), s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
         exists = position < positions
-        x_rows = Rows(x + image * image_stride + position * position_stride, exists)
-        hidden = _activations(x_rows, input_bias, column, s)
-        grads = tl.load(grad_output + planes + position, is_output & exists, other=0.0)
-        grad_weight += dot(tl.trans(grads), hidden, s)
-        grad_input = tl.where(hidden <= 0, 0.0, dot(grads, weights, s))
+        hidden = _activations(Rows(x + image * image_stride + position * position_stride, exists), shift, column, s)
+        grad_hidden = tl.zeros((s.tile, s.padded_width), tl.float32)
+        updated = ()
+        for index in tl.static_range(s.outputs):
+            grad = tl.load(grad_output + (image * s.outputs + index) * positions + position, exists, other=0.0)
+            grad_hidden += grad * weights[index]
+            updated += (grad_weights[index] + grad * hidden,)
+        grad_weights = updated
+        grad_input = tl.where(hidden <= 0, 0.0, grad_hidden)
         tl.store(grad_x + (image * positions + position) * s.width + column, grad_input, exists & (column < s.width))
         grad_input_bias += grad_input
     sums = partial_sums + tl.program_id(0).to(tl.int64) * ((s.outputs + 1) * s.width) + column
-    tl.store(sums + output * s.width, grad_weight, (output < s.outputs) & (column < s.width))
+    for index in tl.static_range(s.outputs):
+        tl.store(sums + index * s.width, tl.sum(grad_weights[index], 0, keep_dims=True), column < s.width)
     tl.store(sums + s.outputs * s.width, tl.sum(grad_input_bias, 0, keep_dims=True), column < s.width)
+
+
+def _settings(name: str, inputs: Inputs) -> Settings:
+    outputs, width = inputs.weight.shape
+    padded_width = padded(width)
+    choice = tuning.lookup(name, outputs=outputs)
+    bands = max(1, choice.get("thread_channels", 0) * inputs.x.element_size() // _VECTOR_BYTES)
+    return Settings(
+        width=width,
+        padded_width=padded_width,
+        outputs=outputs,
+        padded_outputs=triton.next_power_of_2(outputs),
+        tile=choice["values"] // padded_width,
+        band=padded_width // bands,
+        stages=choice["stages"],
+        warps=choice["warps"],
+    )
 
 
 class Kernels:
     """The launches for one layout of the inputs."""
 
     def __init__(self, inputs: Inputs, options: Options, training: bool) -> None:
-        images, positions, width = inputs.x.shape
+        images, positions, _ = inputs.x.shape
         dtype = inputs.x.dtype
-        settings = partial(
-            Settings, width=width, padded_width=padded(width), outputs=len(inputs.weight), operand=OPERAND_TYPES[dtype]
-        )
-        row_bytes = padded(width) * dtype.itemsize
-        forward = settings(**tuning.lookup("readout_forward", row_bytes=row_bytes))
-        backward = settings(**tuning.lookup("readout_backward", row_bytes=row_bytes))
+        forward = _settings("readout_forward", inputs)
+        backward = _settings("readout_backward", inputs)
         programs = images * inputs.spans
         pointers = [dtype] * 5
         strides = [leading_strides(inputs.x, 2) + leading_strides(inputs.weight, 1)]

@@ -106,6 +106,18 @@ def test_absent_on_the_cpu_costs_no_sync():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("frames", [2, 3, 5])
+def test_training_on_a_gpu_decodes_at_most_half_of_the_frames_at_once(monkeypatch, frames):
+    decoder, sizes = BroadcastDecoder(6, 8, hidden=4).cuda(), []
+    monkeypatch.setattr(
+        decoder, "decode", lambda slots, *_: sizes.append(len(slots)) or slots[:, :4, None].expand(-1, -1, 64)
+    )
+    decoder.squared_error(torch.randn(frames, 3, 6, device="cuda"), torch.rand(frames, 3, 8, 8, device="cuda"))
+    assert sum(sizes) == frames * 3
+    assert 2 * max(sizes) <= sum(sizes)
+
+
+@pytest.mark.gpu
 def test_chunks_on_a_gpu_come_in_few_sizes(monkeypatch):
     monkeypatch.setitem(mixture._CHUNK_PIXELS, "other", 128 * 8 * 8)
     decoder, sizes = BroadcastDecoder(6, 8, hidden=4).cuda(), []
