@@ -168,6 +168,8 @@ class Op(ABC, Generic[InputsT, OptionsT]):
     def plan(self, inputs: InputsT, options: OptionsT, backend_name: str, training: bool) -> "Plan":
         """The plan for a call whose backend is already chosen, and whose inputs are in the kernels' layout."""
         make = partial(self._new_plan, inputs, options, backend_name, training)
+        if first_use.trial is not None and first_use.current_trial():
+            return make()  # kernels may divide a check's work in a way of its own, which no user's call must inherit
         plan = self._plans.get(inputs, (options, backend_name, training), lambda *_: make(), below_dispatcher=True)
         assert plan is not None
         return plan

@@ -4,7 +4,7 @@ from statm_kernels.ops.slot.arguments import Inputs, Options
 from statm_kernels.runtime.small_case import SmallInput, like
 
 _BATCH = 2
-_POSITIONS = 277  # several tiles, the last of them partly filled
+_POSITIONS = 277  # more than one span of two tiles, and the last tile is partly filled
 
 
 def small_call(inputs: Inputs, options: Options) -> tuple[tuple[SmallInput, ...], Options]:

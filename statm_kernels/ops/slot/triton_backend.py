@@ -14,7 +14,7 @@ from statm_kernels.ops.slot.op import row_pitch
 from statm_kernels.ops.slot.triton_fold import fold_kernel
 from statm_kernels.ops.slot.triton_kernels import backward_kernel, forward_kernel
 from statm_kernels.ops.slot.triton_sums import mean_kernel, norm_grad_kernel, query_grad_kernel
-from statm_kernels.runtime import compat, tuning
+from statm_kernels.runtime import compat, first_use, tuning
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.layout_cache import Tensors
 from statm_kernels.runtime.triton_common import leading_strides
@@ -29,6 +29,14 @@ class Tiling(NamedTuple):
     warps: int
     stages: int  # of the pipeline that loads the features
     programs: int  # to aim for, by cutting each sample into spans
+    min_programs: int = 256  # with fewer, several programs share a span's chunks
+
+
+class Division(NamedTuple):
+    """How programs share out a pass over the positions. It chooses no binary."""
+
+    span_size: int  # positions of a program
+    own_chunks: int  # chunks of columns that it writes
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,21 @@ def _span_settings(inputs: Inputs, options: Options, tiling: Tiling, backward: b
     )
 
 
+def _divide(batch: int, positions: int, chunks: int, tiling: Tiling) -> Division:
+    if first_use.current_trial():
+        # The check's input is small, and must still take each loop more than once, as large inputs do.
+        return Division(span_size=2 * tiling.tile, own_chunks=cdiv(chunks, 2))
+    tiles = max(1, cdiv(positions, tiling.tile))
+    wanted_spans = max(1, tiling.programs // max(batch, 1))
+    wanted_parts = max(1, tiling.min_programs // max(batch * tiles, 1))
+    return Division(span_size=cdiv(tiles, wanted_spans) * tiling.tile, own_chunks=cdiv(chunks, wanted_parts))
+
+
+def _step(settings: SumSettings) -> int:
+    """The rows that a sum reads at a time. The check has few, so it takes them singly to go round the loop."""
+    return 1 if first_use.current_trial() else settings.rows
+
+
 def _sum_settings(name: str, inputs: Inputs, training: bool) -> SumSettings:
     _, slots, width = inputs.q.shape
     choice = tuning.lookup(name, width=width)
@@ -183,17 +206,16 @@ class _Pass:
         device = inputs.q.device
         tiling = _tiling(inputs, options, backward)
         settings = _span_settings(inputs, options, tiling, backward)
-        tiles = max(1, cdiv(positions, tiling.tile))
-        wanted_spans = max(1, tiling.programs // max(batch, 1))
-        span_size = cdiv(tiles, wanted_spans) * tiling.tile
-        self.spans = cdiv(positions, span_size)
+        division = _divide(batch, positions, settings.chunks, tiling)
+        self.spans = cdiv(positions, division.span_size)
+        programs = batch * self.spans * cdiv(settings.chunks, division.own_chunks)
 
         kernel = backward_kernel if backward else forward_kernel
         own_pointers = [*[dtype] * 4, torch.float32] if backward else [dtype]
         pointers = [*[dtype] * 5, torch.bool, *own_pointers, _operand_dtype(dtype), torch.float32, torch.float32]
         strides = [(0, 0) if x is None else leading_strides(x, 2) for x in (inputs.q, inputs.k, inputs.v)]
-        scalars = [_mask_stride(inputs), positions, span_size, *options.numbers(width)]
-        self._launch = Launch(kernel, batch * self.spans, pointers, strides, scalars, settings)
+        scalars = [_mask_stride(inputs), positions, *division, *options.numbers(width)]
+        self._launch = Launch(kernel, programs, pointers, strides, scalars, settings)
         self._fold = _fold_launch(inputs, options, backward) if settings.prefolded else None
         self.launches = [launch for launch in (self._fold, self._launch) if launch is not None]
         self._new_factors = Buffer((batch, slots, 2, settings.pitch), _operand_dtype(dtype)).allocator(device)
@@ -233,7 +255,7 @@ class Kernels:
         self._forward_pass = _Pass(inputs, options, backward=False)
         settings = _sum_settings("slot_span_sum", inputs, training)
         pointers = [*[inputs.q.dtype] * 3, *[torch.float32] * 2]
-        scalars = [self._forward_pass.spans, options.numbers(width).total_epsilon]
+        scalars = [self._forward_pass.spans, _step(settings), options.numbers(width).total_epsilon]
         self._mean = Launch(mean_kernel, batch * slots * settings.parts, pointers, [], scalars, settings)
         self.forward_launches = [*self._forward_pass.launches, self._mean]
 
@@ -245,7 +267,8 @@ class Kernels:
         programs = batch * slots * settings.parts
         pointers = [*[dtype] * 3, torch.bool, *[dtype] * 2, *[torch.float32] * 3]
         strides = [leading_strides(inputs.q, 2)]
-        scalars = [_mask_stride(inputs), self._backward_pass.spans, options.numbers(width).total_epsilon]
+        total_epsilon = options.numbers(width).total_epsilon
+        scalars = [_mask_stride(inputs), self._backward_pass.spans, _step(settings), total_epsilon]
         self._query_grad = Launch(query_grad_kernel, programs, pointers, strides, scalars, settings)
         self.backward_launches = [*self._backward_pass.launches, self._query_grad]
 
@@ -253,7 +276,8 @@ class Kernels:
             self._new_norm_terms = Buffer((batch, slots, 2, width), torch.float32).allocator(inputs.q.device)
             settings = _sum_settings("slot_norm_sum", inputs, training=True)
             pointers = [dtype, dtype, torch.float32]
-            self._norm_grad = Launch(norm_grad_kernel, 2 * settings.parts, pointers, [], [batch * slots], settings)
+            scalars = [batch * slots, _step(settings)]
+            self._norm_grad = Launch(norm_grad_kernel, 2 * settings.parts, pointers, [], scalars, settings)
             self.backward_launches.append(self._norm_grad)
 
     def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:

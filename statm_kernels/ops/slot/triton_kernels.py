@@ -8,7 +8,8 @@ A program takes a span of one sample's positions, a tile at a time, and leaves a
 `triton_sums.py` adds those up. Slots are never the rows of a matmul's result, since warps share out the rows.
 
 Wide rows do not fit in registers. So a tile is read twice, a chunk of columns at a time: once for its softmax, and
-again, from cache, for the sums. Rows of a single chunk are read once.
+again, from cache, for the sums. Rows of a single chunk are read once. If there are too few spans to fill the GPU,
+several programs take each span. They all compute its softmax, and share out the chunks of the second reading.
 
 With `s.normed`, k and v are the layer norm of the features. The kernels only centre these. The rest of the norm is
 linear, so its rstd is applied to the [P, N] weights, and its weight and bias to the N queries and results.
@@ -30,6 +31,8 @@ class Span(NamedTuple):
     sample: tl.tensor
     first: tl.tensor  # position
     end: tl.tensor
+    first_chunk: tl.tensor  # of those that it writes
+    end_chunk: tl.tensor
     active: tl.tensor  # [slots]: those that compete
     sums: Rows  # its rows of `partial_sums`, one for each slot
 
@@ -54,13 +57,17 @@ class PositionTile(NamedTuple):
 
 @triton.jit
 def _locate(
-    partial_sums: tl.tensor, slot_mask: tl.tensor, mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor,
+    partial_sums: tl.tensor, slot_mask: tl.tensor, mask_stride: tl.tensor,
+    positions: tl.tensor, span_size: tl.tensor, own_chunks: tl.tensor,
     s: tl.constexpr,
 ) -> Span:  # fmt: skip
-    program = tl.program_id(0)
+    parts = 1 if s.chunks == 1 else tl.cdiv(s.chunks, own_chunks)
+    first_chunk = tl.program_id(0) % parts * own_chunks
+    end_chunk = tl.minimum(first_chunk + own_chunks, s.chunks)
+    index = tl.program_id(0) // parts  # among the spans of all samples
     spans = tl.cdiv(positions, span_size)
-    sample = (program // spans).to(tl.int64)
-    first = program % spans * span_size
+    sample = (index // spans).to(tl.int64)
+    first = index % spans * span_size
     slot = tl.arange(0, s.padded_slots)
     active = slot < s.slots
     if s.has_slot_mask:
@@ -68,9 +75,9 @@ def _locate(
         # Triton lays out a matmul's operands for the narrowest load that leads to them. Laid out for bytes they have
         # bank conflicts, so a reduction hides this load.
         active = tl.max(shown.to(tl.int32), 1) != 0
-    own_sums = partial_sums + program.to(tl.int64) * (s.slots * s.pitch)
+    own_sums = partial_sums + index.to(tl.int64) * (s.slots * s.pitch)
     sums = Rows(own_sums + slot[:, None] * s.pitch, slot[:, None] < s.slots)
-    return Span(sample, first, tl.minimum(first + span_size, positions), active, sums)
+    return Span(sample, first, tl.minimum(first + span_size, positions), first_chunk, end_chunk, active, sums)
 
 
 @triton.jit
@@ -222,7 +229,7 @@ def _finish_sums(held: tl.tensor, totals: tl.tensor, span: Span, s: tl.constexpr
     if s.chunks == 1:
         column = _columns(0, s)
         tl.store(span.sums.pointers + column, tl.trans(held), span.sums.exist & (column < s.width))
-    tl.store(span.sums.pointers + s.width, tl.sum(totals, 0)[:, None], span.sums.exist)
+    tl.store(span.sums.pointers + s.width, tl.sum(totals, 0)[:, None], span.sums.exist & (span.first_chunk == 0))
 
 
 @triton.jit
@@ -230,12 +237,12 @@ def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slot_mask: tl.tensor,
     masks: tl.tensor, factors: tl.tensor, offsets: tl.tensor, partial_sums: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor,
+    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor, own_chunks: tl.tensor,
     scale: tl.tensor, weight_epsilon: tl.tensor, total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the shares to `masks`, and to `partial_sums` the weighted sums of values and the total weights."""
-    span = _locate(partial_sums, slot_mask, mask_stride, positions, span_size, s)
+    span = _locate(partial_sums, slot_mask, mask_stride, positions, span_size, own_chunks, s)
     slot = tl.arange(0, s.padded_slots)
     queries = _queries(q, q_strides, norm_weight, norm_bias, factors, offsets, span, s)
     sums = tl.zeros((s.chunk, s.padded_slots), tl.float32)
@@ -249,12 +256,12 @@ def forward_kernel(
         shares = _softmax_over_slots(tile.key_dots + queries.offsets, span.active, exists, scale)
         if s.returns_masks:
             offset = (span.sample * s.slots + slot[None, :]) * positions + position
-            tl.store(masks + offset, shares, exists & (slot[None, :] < s.slots))
+            tl.store(masks + offset, shares, exists & (slot[None, :] < s.slots) & (span.first_chunk == 0))
         weights = tl.where(exists & span.active[None, :], shares + weight_epsilon, 0.0)
         totals = _add_to_totals(totals, weights, s)
         weights *= tile.rstd
-        for chunk in tl.range(s.chunks, num_stages=s.chunk_stages):
-            column = _columns(chunk, s)
+        for chunk in tl.range(1 if s.chunks == 1 else span.end_chunk - span.first_chunk, num_stages=s.chunk_stages):
+            column = _columns(span.first_chunk + chunk, s)
             values = _keys(tile, column, s) if s.tied else load_rows(value_rows, column, s.width)
             sums = _add_to_sums(sums, dot(tl.trans(values), weights, s), span, start, column, s)
         if s.chunks > 1:
@@ -268,12 +275,12 @@ def backward_kernel(
     grad_output: tl.tensor, grad_masks: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
     saved: tl.tensor, factors: tl.tensor, offsets: tl.tensor, partial_sums: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor,
+    mask_stride: tl.tensor, positions: tl.tensor, span_size: tl.tensor, own_chunks: tl.tensor,
     scale: tl.tensor, weight_epsilon: tl.tensor, total_epsilon: tl.tensor, norm_eps: tl.tensor,
     s: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `grad_k` and `grad_v`, and to `partial_sums` the gradients of the queries' factors and offsets."""
-    span = _locate(partial_sums, slot_mask, mask_stride, positions, span_size, s)
+    span = _locate(partial_sums, slot_mask, mask_stride, positions, span_size, own_chunks, s)
     active = span.active
     slot = tl.arange(0, s.padded_slots)
     row = span.sample * s.slots + slot
@@ -312,8 +319,8 @@ def backward_kernel(
             along_keys = tl.sum(grad_logits * tile.key_dots + weights * tile.value_dots, 1, keep_dims=True)
             along_keys *= tile.rstd * (1 / s.width)
 
-        for chunk in tl.range(s.chunks, num_stages=s.chunk_stages):
-            column = _columns(chunk, s)
+        for chunk in tl.range(1 if s.chunks == 1 else span.end_chunk - span.first_chunk, num_stages=s.chunk_stages):
+            column = _columns(span.first_chunk + chunk, s)
             keys = _keys(tile, column, s)
             grad_factors = _add_to_sums(grad_factors, dot(tl.trans(keys), grad_logits, s), span, start, column, s)
             offset = (span.sample * positions + position) * s.width + column

@@ -126,6 +126,16 @@ def test_a_program_adds_up_several_tiles(backend, device, width):
         assert_slot_attention_matches_float64(case.arguments(device))
 
 
+@pytest.mark.parametrize("form", ["normed", "keys and values"])
+def test_sharing_a_span_between_programs_changes_no_bit(backend, device, form):
+    arguments = SlotCase(1, 5, 70, 200, form=form, masked=True, return_masks=True).arguments(device)
+    with tuning.forcing({}) as asked:
+        shared, _ = assert_slot_attention_matches_float64(arguments)
+    defaults = {question: tuning.alternatives(question)[0] for question in asked}
+    with tuning.forcing({question: {**x, "min_programs": 1} for question, x in defaults.items() if "programs" in x}):
+        assert_agree(evaluate(arguments, slot_attention), shared, 0)
+
+
 @pytest.mark.parametrize("width", [32, 200])
 def test_features_far_from_zero_keep_their_digits(backend, device, width):
     """Uncentred sums of squares would be 1e-3 off. The first columns are unlike the others, too."""

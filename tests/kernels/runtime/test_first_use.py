@@ -1,5 +1,7 @@
 """A compiled kernel is checked before its first use, and one that fails is never used."""
 
+import importlib
+import inspect
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -184,6 +186,38 @@ def test_a_wrong_backward_kernel_is_never_used_and_leaves_inference_alone(gpu):
     with torch.no_grad():
         attend(*leaves)
     assert len(gpu.launched) == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "kernel", "right", "wrong"),
+    [
+        (16, "forward_kernel", "held += terms", "held = terms"),
+        (100, "forward_kernel", "inside & (start > span.first)", "inside & (start < span.first)"),
+        (100, "backward_kernel", "inside & (start > span.first)", "inside & (start < span.first)"),
+        (100, "forward_kernel", "first_chunk + own_chunks", "own_chunks"),
+        (16, "mean_kernel", "sums += tl.load(pointers", "sums = tl.load(pointers"),
+        (16, "norm_grad_kernel", "sums += tl.load(norm_terms", "sums = tl.load(norm_terms"),
+    ],
+    ids=["tiles in registers", "tiles in memory", "tiles backward", "shared chunks", "spans", "the norm's terms"],
+)
+def test_slot_attention_is_checked_on_sums_that_only_large_inputs_need(
+    gpu, monkeypatch, tmp_path, width, kernel, right, wrong
+):
+    binding = importlib.import_module("statm_kernels.ops.slot.triton_backend")
+    source = inspect.getsource(inspect.getmodule(getattr(binding, kernel).fn))
+    assert source.count(right) == 1
+    (tmp_path / f"{tmp_path.name}.py").write_text(source.replace(right, wrong))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(binding, kernel, getattr(importlib.import_module(tmp_path.name), kernel))
+
+    def normed(q, k, weight, bias):
+        return slot_attention(q, k, norm_weight=weight, norm_bias=bias)
+
+    leaves = [randn(1, 3, width), randn(1, 20, width), randn(width), randn(width)]
+    with pytest.warns(FallbackWarning, match=FAILED):
+        got = results(normed, leaves)
+    assert not gpu.launched
+    assert_right(got, normed, leaves)
 
 
 def test_a_backend_chosen_by_name_raises(gpu):
