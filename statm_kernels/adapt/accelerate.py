@@ -98,7 +98,7 @@ def _add_entries(
     report: Report, name: str, module: nn.Module, adapters: Sequence[Adapter], findings: Sequence[tuple[bool, Verdict]]
 ) -> None:
     class_name = host_class(module).__name__
-    if not findings and not any(entry.name == "" or name.startswith(f"{entry.name}.") for entry in report.replaced):
+    if not findings and not any(_is_inside(name, entry.name) for entry in report.replaced):
         acceleration = acceleration_of(module)
         earlier = acceleration.verdicts.items() if acceleration is not None else ()
         findings = [(signature.modes[0], verdict) for signature, verdict in earlier]
@@ -107,11 +107,20 @@ def _add_entries(
     for training, (adapter, replacement, reason) in findings:
         if adapter is None:
             continue
+        outer = (entry.name for entry in report.replaced if entry.kind == adapter.kind)
+        if replacement is None and any(_is_inside(name, other) for other in outer):
+            continue
         if replacement is not None:
             entries, detail = report.replaced, replacement.summary
         elif is_partly_replaced:
             entries, detail = report.left, f"in a call in {'training' if training else 'evaluation'} mode, {reason}"
         else:
             entries, detail = report.left, str(reason)
-        if (entry := Entry(name, class_name, adapter.kind, detail)) not in entries:
-            entries.append(entry)
+        # The blocks of a stack are often left for the same reason as the stack.
+        alike = (entry.name for entry in entries if (entry.kind, entry.detail) == (adapter.kind, detail))
+        if not any(other == name or (replacement is None and _is_inside(name, other)) for other in alike):
+            entries.append(Entry(name, class_name, adapter.kind, detail))
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or name.startswith(f"{outer}."))

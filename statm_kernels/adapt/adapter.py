@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from statm_kernels.runtime.backend import warn_once
 
 # Two, so that a module in which samples interact shows it.
 PROOF_SAMPLES = 2
+# True during trial calls, which the user did not make and hears nothing of.
+in_trial = ContextVar("in_trial", default=False)
 
 
 class LeftAloneError(Exception):
@@ -88,4 +91,5 @@ class Adapter(ABC):
 def say_slower(module: nn.Module, reason: str) -> None:
     """Tell `explain` that an accelerated module runs its own code in this call, and warn of it once."""
     paths.note(module, "its own code", reason)
-    warn_once(f"the accelerated {type(module).__name__} is running its own, slower code: {reason}")
+    if not in_trial.get():
+        warn_once(f"the accelerated {type(module).__name__} is running its own, slower code: {reason}")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement, say_slower
 from statm_kernels.adapt.deferred import Scope
 from statm_kernels.adapt.installed import host_class
-from statm_kernels.adapt.mlp_rules import RULES, Activations, Progress, Slots, Weighted
+from statm_kernels.adapt.mlp_rules import RULES
+from statm_kernels.adapt.mlp_terms import Activations, Progress, Slots, Weighted
 from statm_kernels.runtime import compat, paths
 
 _NOT_IN_AN_MLP = (nn.Conv2d, nn.ConvTranspose2d, nn.RNNCellBase, nn.RNNBase)

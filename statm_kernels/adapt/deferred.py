@@ -20,6 +20,8 @@ _WRITING_OPERATORS = frozenset(
     f"__{name}__"
     for name in ("setitem", "set", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 )
+# After these, the gradient has to flow through the tensor itself.
+_GRADIENT_WATCHERS = frozenset({"register_hook", "retain_grad"})
 
 
 class Term:
@@ -129,6 +131,10 @@ class Deferred(Tensor):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.node.scope.device
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cuda"
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -253,8 +259,9 @@ class Scope:
         self.cause = f"it applies {name.strip('_')} to its {_description(operands[0])}"
         args, kwargs = _mapped(lambda x: x.node.computed(), Deferred, (args, kwargs))
         addresses = {_address(x.node.computed()) for x in operands}
-        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        self._before_writes(addresses, (args[0] if writes and args else None, kwargs.get("out")))
+        is_in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        changes_first = is_in_place or name in _WRITING_OPERATORS or name in _GRADIENT_WATCHERS
+        self._before_writes(addresses, (args[:1] if changes_first else None, kwargs.get("out")))
         result = func(*args, **kwargs)
         self._before_writes(addresses, result)  # we would not see a write through a view
         return result

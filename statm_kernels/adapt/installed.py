@@ -60,7 +60,7 @@ class Acceleration:
         if verdict.replacement is not None:
             return verdict.replacement(module, original, call)
         if self.findings is None:
-            reason = verdict.reason or "it is no longer the layer that was accelerated"
+            reason = verdict.reason or "nothing in this call fits our kernels"
             if any(adapter.warns for adapter in self.adapters):
                 say_slower(module, reason)
             else:
@@ -68,8 +68,7 @@ class Acceleration:
         return original(*call.args, **call.kwargs)
 
     def _verdict(self, module: nn.Module, call: Call) -> Verdict:
-        with_numbers = not all(adapter.runs_original for adapter in self.adapters)
-        signature = signature_of(module, call, with_numbers=with_numbers)
+        signature = signature_of(module, call)
         verdict = self.verdicts.get(signature)
         if verdict is None:
             if (reason := self._why_not_now(module, call)) is not None:
@@ -77,16 +76,13 @@ class Acceleration:
             verdict = self.verdicts[signature] = _judge(self.adapters, module, call)
             if self.findings is not None:
                 self._judge_in_other_modes(module, call, signature)
-        skips_hooks = verdict.replacement is not None and verdict.adapter and not verdict.adapter.runs_original
-        if skips_hooks and any(map(compat.may_have_hooks, _inner_layers(module))):
-            return Verdict(verdict.adapter, None, "a layer inside it may have a hook")
         return verdict
 
     def _why_not_now(self, module: nn.Module, call: Call) -> str | None:
         """What rules out a proof during this call."""
         if len(self.verdicts) >= MAX_PROOFS:
             return f"its arguments or attributes have changed more than {MAX_PROOFS} times"
-        if any(map(compat.has_forward_hooks, _inner_layers(module))):
+        if any(compat.has_forward_hooks(layer) for layer in module.modules() if layer is not module):
             return "a layer inside it has a hook, which a proof would set off; add hooks after accelerate"
         if compat.is_replica(module):
             return "DataParallel's threads cannot run a proof; let accelerate's run call the model that it wraps"
@@ -104,10 +100,6 @@ class Acceleration:
                 self.findings.append((training, self.verdicts[other]))
 
 
-def _inner_layers(module: nn.Module) -> list[nn.Module]:
-    return list(module.modules())[1:]
-
-
 def _judge(adapters: Sequence[Adapter], module: nn.Module, call: Call, training: bool | None = None) -> Verdict:
     """The first replacement that is proved, or else the first reason. `training` overrides the module's modes."""
     verdict = Verdict(None, None, None)
@@ -118,7 +110,8 @@ def _judge(adapters: Sequence[Adapter], module: nn.Module, call: Call, training:
         except LeftAloneError as error:
             reason = str(error)
         except Exception as error:  # from the user's code, which then meets it in the real call or not at all
-            reason = f"the proof raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line, _, _ = str(error).partition("\n")
+            reason = f"the proof raised {type(error).__name__}: {first_line}"
         else:
             if replacement is not None:
                 return Verdict(adapter, replacement, None)
@@ -136,7 +129,7 @@ def _proved_replacement(adapter: Adapter, module: nn.Module, call: Call, trainin
     for clips in clip_states(module):  # a predictor inside it may have a memory, and each trial is a clip
         clips.attach(module, methods=())
     call = adapter.shrink(call).map_tensors(lambda x: x.detach().clone())
-    replacement = adapter.propose(disposable_copy(module), call.map_tensors(Tensor.clone))
+    replacement = adapter.propose(disposable_copy(module), disposable_copy(call))
     if replacement is not None:
         prove(module, replacement, call)
     return replacement

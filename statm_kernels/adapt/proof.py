@@ -5,18 +5,20 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from statm_kernels.adapt.adapter import Call, LeftAloneError, Replacement
+from statm_kernels.adapt.adapter import Call, LeftAloneError, Replacement, in_trial
 from statm_kernels.adapt.signature import BOOKKEEPING
 from statm_kernels.adapt.snapshot import random_streams_kept
 from statm_kernels.runtime import compat, paths
 from statm_kernels.runtime.backend import use_backend
 from statm_kernels.runtime.layout_cache import autocast_dtype
+
+T = TypeVar("T")
 
 
 class _Tolerance(NamedTuple):
@@ -47,6 +49,7 @@ def isolated(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(random_streams_kept([device]))
         stack.enter_context(paths.unrecorded())
+        stack.callback(in_trial.reset, in_trial.set(True))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if (dtype := autocast_dtype(device.type)) is not None:
@@ -65,10 +68,10 @@ class _DetachedCopies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def disposable_copy(module: nn.Module) -> nn.Module:
-    """A deep copy, to run trials on."""
+def disposable_copy(original: T) -> T:
+    """A deep copy of a module or a call, to run trials on."""
     with _DetachedCopies():
-        return copy.deepcopy(module)
+        return copy.deepcopy(original)
 
 
 def prove(module: nn.Module, replacement: Replacement, call: Call) -> None:
@@ -119,7 +122,7 @@ def _observe(module: nn.Module, replacement: Replacement | None, call: Call) -> 
     """Call a copy of `module`, through `replacement` if there is one."""
     module = disposable_copy(module)
     device = call.tensors()[0].device
-    leaves = call.map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()))
+    leaves = disposable_copy(call).map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()))
     call = leaves.map_tensors(Tensor.clone)  # which the module may write to
     with random_streams_kept([device]):
         if replacement is None:
@@ -129,14 +132,18 @@ def _observe(module: nn.Module, replacement: Replacement | None, call: Call) -> 
         values = {"the next random number": (torch.rand(()).item(), torch.rand((), device=device).item())}
 
     values |= _flattened("the output", output)
-    values |= _flattened("argument", call.tensors())
+    values |= _arguments(call)
     values |= {f"the buffer {name}": buffer for name, buffer in module.named_buffers()}
     for prefix, layer in module.named_modules():
         for name in vars(layer).keys() - BOOKKEEPING:
             values |= _flattened(f"the attribute {prefix}.{name}".replace(" .", " "), vars(layer)[name])
 
-    sources = {**dict(_flattened("argument", leaves.tensors())), **dict(module.named_parameters())}
+    sources = _arguments(leaves) | dict(module.named_parameters())
     return _Behaviour(values, _gradients(values, sources) if torch.is_grad_enabled() else {})
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    return dict(_flattened("argument", dict(enumerate(call.args)) | call.kwargs))
 
 
 def _flattened(name: str, value: object) -> Iterator[tuple[str, Any]]:

@@ -19,6 +19,7 @@ from statm_kernels.adapt.slot_terms import Epsilon, Features, Projected, Rounds
 from statm_kernels.layers.slot_rounds import folding_is_cheaper
 from statm_kernels.runtime import paths
 
+_SMALL_CALL = 1 << 18  # elements
 _NO_ROUND = "it takes no mean of projected features, weighted by a softmax over slots"
 
 
@@ -74,25 +75,29 @@ class FoldedAttention(Replacement):
             for name in self.entries:
                 hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(defer_features))
             output = original(*call.args, **call.kwargs)
-        causes = (cause for term, cause in scope.computed if isinstance(term, Projected) and term.projection)
-        return _Outcome(output, rounds, next(causes, None if rounds.workload else _NO_ROUND))
+        for term, cause in scope.computed:
+            if isinstance(term, Projected) and term.projection is not None:
+                return _Outcome(output, rounds, f"{cause} in a way that needs its keys or values to be formed")
+        return _Outcome(output, rounds, None if rounds.workload else _NO_ROUND)
 
 
 class SlotAttentionAdapter(Adapter):
     """Recognises slot attention by the ops that it runs."""
 
     kind = "slot attention"
-    runs_original = True
 
     def resembles(self, module: nn.Module) -> bool:
         """Linear layers beside a recurrent cell, or three beside a norm. Not a model that holds such a module."""
         return _has_the_parts(module) and not any(_has_a_cell(x) and _has_the_parts(x) for x in module.children())
 
+    def shrink(self, call: Call) -> Call:
+        """A small call stays whole, in case the module is told its batch size."""
+        return call if max(x.numel() for x in call.tensors()) <= _SMALL_CALL else super().shrink(call)
+
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
         obstacles = []
         for entries in _possible_entries(module, call):
-            call = call.map_tensors(Tensor.clone)
-            _, rounds, obstacle = FoldedAttention(entries).run(module, module.forward, call)
+            _, rounds, obstacle = FoldedAttention(entries).run(module, module.forward, call.map_tensors(Tensor.clone))
             if obstacle is None:
                 assert rounds.workload is not None
                 if not folding_is_cheaper(*rounds.workload, on_cpu=call.tensors()[0].is_cpu):
@@ -101,7 +106,7 @@ class SlotAttentionAdapter(Adapter):
             obstacles.append(obstacle)
         if not _has_a_cell(module):  # most likely ordinary attention
             return None
-        raise LeftAloneError(f"{obstacles[0]}, which the kernel does not do" if obstacles else _NO_ROUND)
+        raise LeftAloneError(obstacles[0] if obstacles else _NO_ROUND)
 
 
 def _near_layers(module: nn.Module) -> list[nn.Module]:

@@ -177,6 +177,13 @@ def _contiguous(x: Tensor) -> Deferral:
     return _like(x, _term(x))
 
 
+def _cast(x: Tensor, target: torch.dtype | Tensor = torch.float32) -> Tensor | None:
+    """`float`, `to` or `type_as`, where it changes nothing."""
+    if isinstance(target, Tensor):
+        return x if (target.dtype, target.device) == (x.dtype, x.device) else None
+    return x if target == x.dtype else None
+
+
 def _detach(x: Tensor) -> Deferral:
     """Postponed, since a view of a real tensor would end the chain that the tensor is part of."""
     return Deferral(None, x.shape, x.dtype, differentiable=False)
@@ -220,7 +227,7 @@ def _divide(x: Any, divisor: Any) -> Deferral | None:
 
 def _softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Deferral | None:
     term = _term(x)
-    if not isinstance(term, Logits) or _axis(x, dim) != _ROWS or dtype is not None:
+    if not isinstance(term, Logits) or _axis(x, dim) != _ROWS or dtype not in (None, _reduction_dtype(x)):
         return None
     attention = Round(term)
     dtype = _reduction_dtype(x)
@@ -370,6 +377,7 @@ RULES: dict[Callable, Rule] = {
     **dict.fromkeys(_spellings("permute"), _permute),
     Tensor.mT.__get__: lambda x: _transpose(x, -1, -2),  # type: ignore[attr-defined]
     Tensor.contiguous: _contiguous,
+    **dict.fromkeys([Tensor.float, Tensor.to, Tensor.type_as], _cast),
     **dict.fromkeys(_spellings("detach"), _detach),
     functional.dropout: _dropout,
     **dict.fromkeys(_spellings("mul", "__mul__", "__rmul__"), _multiply),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from statm_kernels.adapt.signature import BOOKKEEPING
@@ -51,20 +51,33 @@ def _layer_kept(layer: nn.Module) -> Iterator[None]:
     attributes = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
     buffers = {name: x for name, x in layer.named_buffers(recurse=False) if not is_lazy(x)}
     values = {name: x.detach().clone() for name, x in buffers.items()}
+    containers = [(x, x.copy()) for x in attributes.values() if type(x) in (list, dict)]
+    generators = [(x, x.get_state()) for x in attributes.values() if isinstance(x, torch.Generator)]
     try:
         yield
     finally:
         layer.training = training
+        for generator, state in generators:
+            generator.set_state(state)
         for name, buffer in buffers.items():
             setattr(layer, name, buffer)
-            # A needless write would spoil a graph that has saved the buffer.
-            if buffer.layout == torch.strided and not buffer.is_meta and not torch.equal(buffer, values[name]):
-                buffer.data = values[name] if buffer.shape != values[name].shape else buffer.data.copy_(values[name])
+            _restore(buffer, values[name])
         # A layer that built itself in its first call stays built, and DDP's attributes describe its reducer.
         if _members(layer) == members and not isinstance(layer, nn.parallel.DistributedDataParallel):
             for name in vars(layer).keys() - attributes.keys() - BOOKKEEPING:
                 del vars(layer)[name]
             vars(layer).update(attributes)
+            for container, items in containers:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _restore(buffer: Tensor, value: Tensor) -> None:
+    """Through `data`, so that a graph which saved the buffer before the run stays usable."""
+    if buffer.shape != value.shape:
+        buffer.data = value
+    elif buffer.layout == torch.strided and not buffer.is_meta and not torch.equal(buffer, value):
+        buffer.data.copy_(value)  # only if it changed, since an expanded buffer takes no write
 
 
 def _members(layer: nn.Module) -> list[str]:
