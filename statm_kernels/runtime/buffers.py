@@ -1,5 +1,6 @@
 """The tensors that kernels write: their description, and their allocation."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from statm_kernels.runtime import compat, recycled_memory
 from statm_kernels.runtime.compat import empty_strided_cpu as _empty_strided_cpu
 from statm_kernels.runtime.compat import empty_strided_cuda as _empty_strided_cuda
 
@@ -18,9 +20,22 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     memory_format: torch.memory_format = torch.contiguous_format
 
-    def allocator(self, device: torch.device) -> Callable[[], Tensor]:
-        """A function that gives a new tensor at each call. A CUDA `device` must be the current one by then."""
+    def allocator(self, device: torch.device, recycled: bool = False) -> Callable[[], Tensor]:
+        """A function that gives a new tensor at each call. A CUDA `device` must be the current one by then.
+
+        Args:
+            recycled: whether a large CPU tensor may take the memory of an earlier one. It cannot be resized.
+        """
         shape = tuple(self.shape)
         strides = torch.empty(shape, device="meta", memory_format=self.memory_format).stride()
         empty = _empty_strided_cuda if device.type == "cuda" else _empty_strided_cpu
+        is_large = math.prod(shape) * self.dtype.itemsize >= recycled_memory.MIN_BYTES
+        if recycled and is_large and device.type == "cpu" and recycled_memory.AVAILABLE:
+            empty = _empty_recycled
         return partial(empty, shape, strides, self.dtype)
+
+
+def _empty_recycled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> Tensor:
+    # The profiler sees only what torch allocates.
+    empty = _empty_strided_cpu if compat.is_profiling() else recycled_memory.empty
+    return empty(shape, strides, dtype)

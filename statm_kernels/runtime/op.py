@@ -221,7 +221,9 @@ class Plan:
         self._output_formats = [buffer.memory_format for buffer in outputs]
         self._output_allocators = [buffer.allocator(device) for buffer in outputs]
         self._saved_allocators = [buffer.allocator(device) for buffer in saved]
-        self._grad_allocators = [None if buffer is None else buffer.allocator(device) for buffer in grads]
+        self._grad_allocators = [
+            None if buffer is None else buffer.allocator(device, recycled=True) for buffer in grads
+        ]
 
         package = type(op).__module__.rpartition(".")[0]
         module = importlib.import_module(f"{package}.{backend_name}_backend")
