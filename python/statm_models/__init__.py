@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from statm_models.commands.create import create as create
+    from statm_models.commands.discover import discover as discover
     from statm_models.commands.evaluate import evaluate as evaluate
     from statm_models.commands.extract import extract as extract
     from statm_models.commands.graph import scene_graphs as scene_graphs
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from statm_models.metrics.ari import fg_ari as fg_ari
     from statm_models.metrics.iou import mbo as mbo
     from statm_models.metrics.iou import miou as miou
+    from statm_models.registry import register as register
+    from statm_models.training.settings import Settings as Settings
+    from statm_models.training.task import Task as Task
 
 # The rest need the extra [train], so a star import leaves them out.
 __all__ = [
@@ -41,8 +45,11 @@ __all__ = [
 _MODULE_OF = {
     "DamagedVideoWarning": "data.video",
     "Detections": "families.stket.detections",
+    "Settings": "training.settings",
+    "Task": "training.task",
     "ari": "metrics.ari",
     "create": "commands.create",
+    "discover": "commands.discover",
     "evaluate": "commands.evaluate",
     "extract": "commands.extract",
     "fg_ari": "metrics.ari",
@@ -53,6 +60,7 @@ _MODULE_OF = {
     "moving_shapes": "data.scenes",
     "predict": "commands.predict",
     "read_video": "data.video",
+    "register": "registry",
     "save": "commands.save",
     "scene_graphs": "commands.graph",
     "segment": "commands.segment",

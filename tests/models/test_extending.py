@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,14 +17,15 @@ pytest.importorskip("lightning")
 
 @pytest.fixture
 def _line_family(pytestconfig, monkeypatch):
-    """Run the page's code, and register its family and preset."""
+    """Run the page's code, which registers its family and preset."""
     page = (pytestconfig.rootpath / "docs/extending.md").read_text(encoding="utf-8")
-    module = types.ModuleType("statm_models.families.line")
-    for name in ("line", "line.task", "line.evaluate"):  # one module stands for the files
-        monkeypatch.setitem(sys.modules, f"statm_models.families.{name}", module)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(module))
-    monkeypatch.setitem(FAMILIES, "line", module.LINE_FAMILY)
-    monkeypatch.setitem(PRESETS, "line", module.LINE_FAMILY.presets["line"])
+    module = types.ModuleType("line")
+    monkeypatch.setitem(sys.modules, "line", module)
+    with patch.dict(FAMILIES), patch.dict(PRESETS):
+        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(module))
+        with pytest.raises(ValueError, match="already a family named 'line'"):
+            statm_models.register(module.LINE_FAMILY)
+        yield
 
 
 @pytest.mark.usefixtures("_line_family")

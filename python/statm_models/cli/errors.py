@@ -38,6 +38,9 @@ def one_line_errors() -> Iterator[None]:
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
         extra = "train" if module in _TRAIN_EXTRA else _OTHER_EXTRAS.get(module)
+        if module == "wandb":
+            _say("wandb is not installed; pip install wandb")
+            raise SystemExit(2) from error
         if extra is None:
             raise
         _say(f"{_TRAIN_EXTRA.get(module, module)} is not installed; it comes with the extra statm-kernels[{extra}]")

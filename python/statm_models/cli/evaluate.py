@@ -23,7 +23,7 @@ from statm_models.cli.options import (
 
 def evaluate(
     checkpoints: Annotated[
-        list[Path], typer.Argument(help="Files or runs' folders. Several give a mean and its error.")
+        list[Path], typer.Argument(help="Files or runs' folders. Several give a table of means over seeds.")
     ],
     data: Annotated[str, typer.Option(help="A data set's folder, builtin:shapes or builtin:collisions.")],
     split: Annotated[str | None, typer.Option(help="Such as test.", show_default="the paper's")] = None,
@@ -78,8 +78,32 @@ def evaluate(
     )
     if as_json:
         print_json(result)
+    elif "variants" in result:
+        _print_variants(result["variants"])
     else:
         _print_scores(result)
+
+
+def _print_variants(variants: dict[str, dict[str, Any]]) -> None:
+    """One Markdown table, and the protocol."""
+    from statm_kernels.diagnostics.bench.formats import as_markdown
+
+    lines = []
+    for label, result in variants.items():
+        errors = result.get("standard_error", {})
+        line = {"variant": label, "seeds": len(result.get("each", [result]))}
+        for name, value in result.items():
+            if isinstance(value, float):
+                line[name] = f"{value:.4g}" + (f" +- {errors[name]:.2g}" if name in errors else "")
+        lines.append(line)
+    print(as_markdown(lines), "", "Means and standard errors over seeds.", "Protocol", sep="\n")
+    protocols = {label: result["protocol"] for label, result in variants.items()}
+    for name in dict.fromkeys(name for protocol in protocols.values() for name in protocol):
+        values = {label: str(protocol[name]) for label, protocol in protocols.items() if name in protocol}
+        if len(values) == len(variants) and len(shared := set(values.values())) == 1:
+            print(f"  {name}: {shared.pop()}")
+        else:
+            print(*(f"  {name} ({label}): {value}" for label, value in values.items()), sep="\n")
 
 
 def _print_scores(result: dict[str, Any]) -> None:

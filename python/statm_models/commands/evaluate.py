@@ -1,4 +1,4 @@
-"""`evaluate`: any family's scores, for one checkpoint or as a mean over several."""
+"""`evaluate`: any family's scores, for one checkpoint or as means over the seeds of each variant."""
 
 import inspect
 import os
@@ -13,16 +13,15 @@ from statm_kernels.toolkit import expect_choice, expect_positive
 from statm_models.commands.load import load_model
 from statm_models.commands.overrides import Overrides
 from statm_models.commands.rebuild import unwrapped
+from statm_models.commands.variants import Source, variants_of
 from statm_models.registry import family_of
 from statm_models.storage.checkpoint_folder import checkpoint_in
 from statm_models.storage.config import config_of
 from statm_models.training.scoring import Scores, Session
-from statm_models.util.devices import device_named, inference
+from statm_models.util.devices import device_named, evaluating
 from statm_models.util.files import errors_named, expect_free
 from statm_models.util.prefetch import default_workers
 from statm_models.util.validation import validated
-
-Source = str | os.PathLike[str] | nn.Module
 
 
 def evaluate(
@@ -39,7 +38,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score every video of a split. The result holds the counts, the metrics and the "protocol".
 
-    For several checkpoints each metric is their mean, and "standard_error" and "each" are added.
+    For several checkpoints each metric is their mean, and "standard_error" and "each" are added. If they are of
+    several variants, which differ in more than their seed, the result is {"variants": {label: such a result}}.
 
     Args:
         checkpoints: what `load` takes, or a model, which is moved to the device; or a list of them.
@@ -56,30 +56,37 @@ def evaluate(
 
     # All are opened before any is scored, so that a wrong one does not cost the others' time.
     models = [_model(source, overrides or {}) for source in sources]
-    config = config_of(models[0])
-    if any(config_of(model) != config for model in models):
-        raise ValueError("the checkpoints are of different models, so their mean means nothing; evaluate each alone")
-    score = family_of(config).evaluate
-    options = _validated_options(score, options)
+    scorers = [family_of(config_of(model)).evaluate for model in models]
+    checked_options = [_validated_options(score, options) for score in scorers]
+    variants = variants_of(sources, models)
     if "submission" in options and len(models) > 1:
         raise ValueError("a submission holds the answers of one checkpoint")
     if plot is not None:
         from statm_models.util.plots import plot_by_step
 
-        if "horizon" not in _option_names(score):
+        if "horizon" not in _option_names(scorers[0]):
             raise ValueError("plot does not apply to this model, which has no scores by step")
+        if len(variants) > 1:
+            raise ValueError(f"a plot shows one variant, and these checkpoints are of {len(variants)}")
         expect_choice("the plot's suffix", Path(plot).suffix.lower(), (".png", ".pdf", ".svg"))
         expect_free(Path(plot))
 
     results = []
-    for model in models:
-        was_training = model.training
-        with inference(target, precision):
-            results.append(score(model.to(target).eval(), session, **options))
-        model.train(was_training)
+    for model, score, its_options in zip(models, scorers, checked_options, strict=True):
+        with evaluating(model.to(target), target, precision):
+            results.append(score(model, session, **its_options))
     if plot is not None:
         plot_by_step([result.details["by_step"] for result in results], Path(plot))
 
+    summaries = {
+        label: _summary([sources[index] for index in indices], [results[index] for index in indices], precision)
+        for label, indices in variants.items()
+    }
+    return {"variants": summaries} if len(summaries) > 1 else summaries.popitem()[1]
+
+
+def _summary(sources: Sequence[Source], results: Sequence[Scores], precision: str) -> dict[str, Any]:
+    """Of one variant."""
     first = results[0]
     scores = {**first.metrics, **first.details} if len(results) == 1 else _averaged(sources, results)
     return {**first.counts, **scores, "protocol": first.protocol | {"precision": precision}}

@@ -18,7 +18,7 @@ from statm_models.storage import flax_file, torch_file
 from statm_models.storage.budget import Budget
 from statm_models.storage.checkpoint import read_checkpoint
 from statm_models.storage.checkpoint_folder import checkpoint_in
-from statm_models.storage.config import Config, config_of
+from statm_models.storage.config import OWN_MODEL, Config, config_of
 from statm_models.storage.published_arrays import Array
 from statm_models.storage.state_dicts import expect_fit, has_prefix
 from statm_models.util.files import errors_named
@@ -60,7 +60,11 @@ def load_model(path: str | os.PathLike[str], overrides: Overrides | None = None)
 
 def load_kind(path: str | os.PathLike[str], kind: type[ModelT], overrides: Overrides | None = None) -> ModelT:
     """As `load_model`, for a file that must hold a model of that class."""
-    model = load_model(path, overrides)
+    return expect_kind(path, load_model(path, overrides), kind)
+
+
+def expect_kind(path: str | os.PathLike[str], model: nn.Module, kind: type[ModelT]) -> ModelT:
+    """The `model` that was loaded from `path`, which must be of that class."""
     if not isinstance(model, kind):
         raise ValueError(f"{path}: is a checkpoint of another model: {type(model).__name__}, and not {kind.__name__}")
     return model
@@ -69,6 +73,11 @@ def load_kind(path: str | os.PathLike[str], kind: type[ModelT], overrides: Overr
 def _from_checkpoint(file: Path, overrides: Overrides) -> nn.Module:
     checkpoint = read_checkpoint(file)
     header = checkpoint.header
+    if header.family == OWN_MODEL:
+        raise ValueError(
+            f"{file}: holds the weights of a model that your own code built; build it again, and call "
+            "model.load_state_dict(safetensors.torch.load_file(...)) with the run's model.safetensors"
+        )
     if header.family not in FAMILIES:
         cause = f"it holds a model of the unknown family {header.family!r:.1000}"
         raise ValueError(f"{file}: not a readable checkpoint ({cause})")

@@ -41,8 +41,7 @@ def rebuilt(model: nn.Module) -> nn.Module:
         ValueError: naming the first part in which the two differ.
     """
     inner = unwrapped(model)
-    # A tracker asks its predictor for part of its `config`, and a swapped one may not answer.
-    config = getattr(inner, "config", None) or getattr(inner, "_config", None)
+    config = getattr(inner, "config", None)
     family = family_of(config)
     with torch.random.fork_rng([]), torch.device("cpu"):
         twin = family.model(validated(family.config, asdict(config)))  # type: ignore[arg-type]

@@ -6,9 +6,8 @@ from dataclasses import asdict
 
 from statm_models.commands.overrides import Overrides, expect_effective, unused_in
 from statm_models.families.record import Preset
-from statm_models.registry import family_of
 from statm_models.storage.config import Config
-from statm_models.training.task import TaskContext
+from statm_models.training.task import Task, TaskContext
 from statm_models.util.progress import log
 from statm_models.util.validation import validated
 
@@ -18,15 +17,16 @@ def values_of(recipe: Preset) -> dict[str, object]:
     return asdict(recipe.config) | asdict(recipe.settings)
 
 
-def new_recipe(preset: Preset, context: TaskContext, overrides: Overrides, trained: Config | None) -> Preset:
+def new_recipe(
+    preset: Preset, task: type[Task], context: TaskContext, overrides: Overrides, trained: Config | None
+) -> Preset:
     """In rising precedence: the preset, its defaults for this data, the config of the starting weights, the overrides.
 
     Args:
         trained: the config of the starting weights, or None.
     """
-    task = family_of(preset.config).task
     start = preset if trained is None else Preset(trained, preset.settings)
-    defaults = _data_defaults(start, context, overrides)
+    defaults = _data_defaults(start, task, context, overrides)
     if trained is not None:
         free = vars(trained).keys() - set(task.set_by_data)
         defaults = {name: value for name, value in defaults.items() if name not in free}
@@ -50,7 +50,12 @@ def stored_recipe(preset: Preset, stored: Mapping[str, object]) -> Preset:
 
 
 def resumed_recipe(
-    preset: Preset, context: TaskContext, overrides: Overrides, stored: Preset, first_overrides: list[str]
+    preset: Preset,
+    task: type[Task],
+    context: TaskContext,
+    overrides: Overrides,
+    stored: Preset,
+    first_overrides: list[str],
 ) -> Preset:
     """What a command asks of an existing run: the stored values, whatever the preset is now, and its overrides.
 
@@ -58,7 +63,7 @@ def resumed_recipe(
         first_overrides: those of the command that started the run. To leave one out asks for the preset's value,
             so that a baseline is never answered with the ablation that is in its folder.
     """
-    usual = values_of(preset) | _data_defaults(preset, context, overrides)
+    usual = values_of(preset) | _data_defaults(preset, task, context, overrides)
     dropped = {name: usual[name] for name in first_overrides if name not in overrides and name in usual}
     if "epochs" in dropped and "steps" not in overrides:
         dropped["steps"] = usual["steps"]
@@ -78,8 +83,8 @@ def overridden(recipe: Preset, overrides: Overrides) -> Preset:
     return Preset(validated(type(recipe.config), config), validated(type(recipe.settings), settings))
 
 
-def _data_defaults(preset: Preset, context: TaskContext, overrides: Overrides) -> dict[str, object]:
-    defaults_for = family_of(preset.config).task.defaults_for
+def _data_defaults(preset: Preset, task: type[Task], context: TaskContext, overrides: Overrides) -> dict[str, object]:
+    defaults_for = task.defaults_for
     needed: dict[str, object] = {}
     try:
         asked = overridden(preset, overrides)

@@ -11,6 +11,7 @@ from statm_models.data.find_videos import expect_videos
 from statm_models.data.movi import MOVi, find_shards
 from statm_models.data.own_videos import OwnVideos
 from statm_models.data.scenes import Shapes
+from statm_models.data.user_dataset import DatasetVideos, UserDataset
 from statm_models.util.files import existing
 
 SHAPES = "builtin:shapes"
@@ -20,8 +21,10 @@ CLIP_FRAMES = 24
 Data = str | os.PathLike[str]
 
 
-def kind_of(data: Data) -> str:
-    """One of "shapes", "movi", "clevrer" and "annotated", or "own" for a user's videos. Others are refused."""
+def kind_of(data: Data | UserDataset) -> str:
+    """One of "shapes", "movi", "clevrer", "annotated", "own" for a user's videos, or "dataset" for a Dataset."""
+    if isinstance(data, UserDataset):
+        return "dataset"
     if data == SHAPES:
         return "shapes"
     if find_shards(root := existing(data)):
@@ -68,7 +71,13 @@ def data_set(data: Data, split: str, size: int, cache: Path | None = None, clip_
 
 
 def training_videos(
-    data: Data, size: int, frames: int, cache: Path, *, resumes_v0_1: bool = False, mode: ResizeMode = "bilinear"
+    data: Data | UserDataset,
+    size: int,
+    frames: int,
+    cache: Path,
+    *,
+    resumes_v0_1: bool = False,
+    mode: ResizeMode = "bilinear",
 ) -> Videos:
     """The split `train`, or a user's videos.
 
@@ -76,6 +85,8 @@ def training_videos(
         resumes_v0_1: list a user's videos as version 0.1 did, to resume its runs.
         mode: how real videos are squeezed to `size`.
     """
+    if isinstance(data, UserDataset):
+        return DatasetVideos(data)
     kind = kind_of(data)
     if kind == "own" or (kind == "annotated" and resumes_v0_1):  # 0.1 took a data set for a folder of videos
         return OwnVideos(Path(data), size, frames, cache, resumes_v0_1, mode)

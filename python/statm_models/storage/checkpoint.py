@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from statm_models.storage.config import config_of
+from statm_models.storage.config import OWN_MODEL, config_of
 from statm_models.util.files import atomic, errors_named
 from statm_models.util.validation import validated
 
@@ -59,18 +59,22 @@ def write_checkpoint(
     progress: Progress | None = None,
     optimizer: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Write a model that is known to be as its config built it. The file is replaced whole or not at all.
+    """Write a model that is as its config built it, or the user's own. The file is replaced whole or not at all.
 
     Args:
         family: the name by which `load` finds the model's class.
         optimizer: its state, by "parameter name/state name".
     """
     tensors = {**model.state_dict(), **{_OPTIMIZER + name: x for name, x in (optimizer or {}).items()}}
-    tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    is_own = family == OWN_MODEL
+    # A user's model may tie its weights, which safetensors refuses, and keep an attention mask of -inf.
+    tensors = {name: x.detach().to("cpu", copy=is_own).contiguous() for name, x in tensors.items()}
+    unchecked = dict(model.named_buffers(remove_duplicate=False)) if is_own else {}
     for name, x in tensors.items():
-        if not x.isfinite().all():
+        if name not in unchecked and not x.isfinite().all():
             raise FloatingPointError(f"{name} is not finite, so {path} was not written")
-    header = asdict(Header(FORMAT_VERSION, family, asdict(config_of(model)), crc32=0, progress=progress))
+    config = {} if is_own else asdict(config_of(model))
+    header = asdict(Header(FORMAT_VERSION, family, config, crc32=0, progress=progress))
     header["crc32"] = checksum(header, tensors)
     with atomic(Path(path)) as partial:
         partial.touch()

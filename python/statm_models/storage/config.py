@@ -5,6 +5,9 @@ from typing import Any, ClassVar, Protocol
 
 from torch import nn
 
+# The family of a model that only its user can build. Its checkpoints have no config.
+OWN_MODEL = "own"
+
 
 class Config(Protocol):
     """A frozen dataclass of JSON values, from which a model is built."""

@@ -133,3 +133,8 @@ def _clips_of_video(
 
 def _collate(clips_by_video: list[list[_Example]]) -> _Example:
     return default_collate(list(chain.from_iterable(clips_by_video)))
+
+
+def segmentation_metric(data: str) -> str:
+    """The score that best tells models apart on `data`. Real videos often have one object, where FG-ARI cannot."""
+    return "mbo" if kind_of(data) == "annotated" else "fg_ari"

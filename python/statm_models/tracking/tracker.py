@@ -143,7 +143,7 @@ class Tracker(nn.Module, Generic[ConfigT]):
     @property
     def config(self) -> ConfigT:
         """The config that would build this model, with the predictor's capacity as it is now."""
-        return replace(self._config, capacity=self.predictor.capacity)
+        return replace(self._config, capacity=getattr(self.predictor, "capacity", self._config.capacity))
 
     def decode(self, tracks: Tracks) -> tuple[Tensor, dict[str, Tensor]]:
         """The `masks` and `targets` of `Output`."""

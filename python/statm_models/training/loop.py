@@ -7,25 +7,28 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FrameType
+from typing import Any, cast
 
 import tensorboard  # noqa: F401  # so that its absence is named
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from statm_kernels.toolkit import float32_math
 from statm_models.storage.checkpoint import Progress
+from statm_models.training.loggers import LoggerChoice, loggers_for
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
-from statm_models.training.task import Batch, Task
-from statm_models.util.devices import inference, reseed
+from statm_models.training.task import Batch, Task, Validate
+from statm_models.util.devices import evaluating, reseed
 from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
 from statm_models.util.progress import log, progress_bar
 
@@ -39,6 +42,11 @@ class Plan:
     device: torch.device
     workers: int
     checkpoint_every: int
+    loggers: Sequence[LoggerChoice] = ()
+    callbacks: Sequence[Callback] = ()
+    hyperparameters: Mapping[str, object] = field(default_factory=dict)  # for the loggers
+    # Whether an op with no deterministic kernel raises. A user's model may need one, and then gets a warning.
+    must_repeat: bool = True
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Loop(LightningModule):
         folder: RunFolder,
         progress: Progress,
         optimizer_state: Mapping[str, Tensor],
+        validate: Validate | None,
     ) -> None:
         super().__init__()
         self.model = task.model
@@ -70,23 +79,25 @@ class Loop(LightningModule):
         self.loss: float | None = None
         self.stop_signal = 0  # on which all ranks have agreed to stop
         self._received_signal = 0  # by this rank
+        self._score = validate
         self._saved = progress
         self._optimizer_state = optimizer_state
         self._stack = ExitStack()
         # The losses of each accumulated part of the current step.
         self._parts: list[dict[str, Tensor]] = []
         self._curves: dict[str, float] = {}
-        self._writer: SummaryWriter | None = None
         self._update_bar: Callable = lambda **_: None
 
     def run(self) -> None:
-        """Train until the last step or a stop signal. `progress`, `loss` and `stop_signal` then say how it ended."""
+        """Train until the last step, a stop signal or a callback's stop. The attributes then say how it ended."""
         device = self.plan.device
         ranks = self.order.ranks
         per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
         precision = self.task.settings.precision
-        with self._stack, _quiet_lightning(), _deterministic(), float32_math(tf32=precision == "tf32"):
-            Trainer(
+        callbacks = list(self.plan.callbacks)
+        determinism = _deterministic("error" if self.plan.must_repeat else "warn")
+        with self._stack, _quiet_lightning(), determinism, float32_math(tf32=precision == "tf32"):
+            trainer = Trainer(
                 accelerator=device.type,
                 devices=per_node if ranks > 1 or device.type == "cpu" else [device.index or 0],
                 num_nodes=ranks // per_node,
@@ -96,26 +107,45 @@ class Loop(LightningModule):
                 precision="bf16-mixed" if precision == "bfloat16" else "32-true",
                 accumulate_grad_batches=self.order.accumulate,
                 max_epochs=1,
-                barebones=True,
                 use_distributed_sampler=False,
-            ).fit(self)
+                logger=loggers_for(self.folder, self.plan.loggers, self.progress.step),
+                log_every_n_steps=self._steps_per_point,
+                callbacks=callbacks,
+                check_val_every_n_epoch=None,  # so that callbacks wait for a validation, and not for an epoch's end
+                enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+                enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+                enable_model_summary=False,
+                default_root_dir=self.folder.path,
+            )
+            for number, handler in self._catch_stop_signals().items():
+                self._stack.callback(signal.signal, number, handler)
+            _count_from(trainer, self.progress.step)
+            trainer.fit(self)
+
+    @property
+    def _steps_per_point(self) -> int:
+        return max(self.task.steps // _POINTS_PER_CURVE, 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self._optimizer = self.task.optimizer()
         restore_optimizer(self._optimizer, self.model, self._optimizer_state)
         self._optimizer_state = {}
+        self._set_learning_rates()
         return self._optimizer
 
+    def _set_learning_rates(self) -> None:
+        """Those of the next step. They are set ahead of it, since that is when callbacks read them."""
+        learning_rates = self.task.learning_rates(self.progress.step, self.progress.scores)
+        if len(learning_rates) == 1:
+            learning_rates = [*learning_rates] * len(self._optimizer.param_groups)
+        for group, learning_rate in zip(self._optimizer.param_groups, learning_rates, strict=True):
+            group["lr"] = learning_rate
+
     def train_dataloader(self) -> "_Sized":
-        # After Lightning has set its own handler, which would exit without saving. It restores the original ones.
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                signal.signal(number, self._on_stop_signal)
+        self._catch_stop_signals()  # again, as Lightning has set its own handler, which would exit without saving
         if self.order.rank == 0:
-            # Points past the checkpoint are of steps that are about to be taken again.
-            self._writer = self._stack.enter_context(
-                SummaryWriter(self.folder.curves, purge_step=self.progress.step + 1)
-            )
+            for logger in self.loggers[1:]:
+                logger.log_hyperparams(dict(self.plan.hyperparameters))
             self._update_bar = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
         # Here, since Lightning calls no later hook if no step is left.
         if self.progress.awaits_validation:
@@ -124,6 +154,12 @@ class Loop(LightningModule):
         self._reported_time = time.perf_counter()
         count = (self.task.steps - self.progress.step) * self.order.accumulate
         return _Sized(self._stack.enter_context(closing(self._batches(count))), count)
+
+    def _catch_stop_signals(self) -> dict[signal.Signals, Any]:
+        """Gives the handlers that were set before."""
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._on_stop_signal) or signal.SIG_DFL for number in STOP_SIGNALS}
 
     def _on_stop_signal(self, number: int, frame: FrameType | None) -> None:
         self._received_signal = number
@@ -154,11 +190,18 @@ class Loop(LightningModule):
             raise FloatingPointError(self._diverged(mean_norm))
         if self.task.settings.max_grad_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self.task.settings.max_grad_norm, norm, foreach=True)
-        learning_rates = self.task.learning_rates(self.progress.step, self.progress.scores)
-        for group, learning_rate in zip(optimizer.param_groups, learning_rates, strict=True):
-            group["lr"] = learning_rate
         self._curves = {f"loss/{name}": loss for name, loss in losses.items()}
-        self._curves |= {"gradient_norm": mean_norm, "learning_rate": learning_rates[0]}
+        self._curves |= {"gradient_norm": mean_norm, "learning_rate": optimizer.param_groups[0]["lr"]}
+        if self.plan.callbacks:
+            self._show_callbacks(self._curves)
+
+    def _show_callbacks(self, metrics: Mapping[str, float]) -> None:
+        """`self.log` would copy each to the GPU, and wait for it."""
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+
+    def _log(self, metrics: dict[str, float]) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(metrics, self.progress.step)
 
     def _averaged_over_ranks(self, norm: Tensor) -> tuple[dict[str, float], float, bool]:
         """The step's losses, its gradient norm, and whether any rank was told to stop.
@@ -182,29 +225,36 @@ class Loop(LightningModule):
         step = self.progress.step + 1
         validates = task.validates_at(step)
         self.progress = replace(self.progress, step=step, awaits_validation=validates)
-        self.trainer.should_stop = bool(self.stop_signal)
+        self.trainer.should_stop |= bool(self.stop_signal)
         milestone = validates or step == task.steps
-        saves = milestone or self.stop_signal or step % self.plan.checkpoint_every == 0
-        if self._writer is not None:
-            self._update_bar(completed=step, description=f"Training, loss {self.loss:.4g}")
-            if milestone or step % max(task.steps // _POINTS_PER_CURVE, 1) == 0:
-                for name, value in self._curves.items():
-                    self._writer.add_scalar(name, value, step)
-        if not saves:
+        self._update_bar(completed=step, description=f"Training, loss {self.loss:.4g}")
+        if milestone or step % self._steps_per_point == 0:
+            self._log(self._curves)
+        if step < task.steps:
+            self._set_learning_rates()
+        if not (milestone or self.stop_signal or step % self.plan.checkpoint_every == 0):
             return
         self._save()
         if validates and not self.stop_signal:
             self._validate()
-        if self._writer is not None:
-            self._report(placed.batch, self._writer)
+        if self.order.rank == 0:
+            self._report(placed.batch)
+
+    def on_train_end(self) -> None:
+        self._save()  # a callback may have stopped the run
+        self.trainer.strategy.barrier()  # so that every rank can read the result
 
     def _validate(self) -> None:
-        with self._evaluating():
-            score = self.trainer.strategy.broadcast(self.task.validate(self.device, self.progress.step))
+        assert self._score is not None
+        with evaluating(self.model, self.device, self.task.settings.precision):
+            score = self.trainer.strategy.broadcast(self._score(self.device, self.progress.step))
         self.progress = Progress(self.progress.step, [*self.progress.scores, score])
-        if self._writer is not None:
-            self._writer.add_scalar("validation", score, self.progress.step)
         self._save()
+        self._set_learning_rates()
+        self._log({"validation": score})
+        self._show_callbacks({"validation": score})
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            callback.on_validation_end(self.trainer, self)
 
     def _save(self) -> None:
         if self.order.rank == 0 and self.progress != self._saved:
@@ -212,31 +262,27 @@ class Loop(LightningModule):
             self.folder.update_result(self.task, self.progress)
             self._saved = self.progress
 
-    def _report(self, batch: Batch, writer: SummaryWriter) -> None:
+    def _report(self, batch: Batch) -> None:
         step = self.progress.step
         now = time.perf_counter()
         speed = (step - self._reported_step) / (now - self._reported_time)
         self._reported_step = step
         self._reported_time = now
         log.info(f"saved step {step:,} of {self.task.steps:,}; loss {self.loss:.4g}, {speed:.3g} steps a second")
+        writer = cast(TensorBoardLogger, self.logger).experiment
         if not self.stop_signal:
-            with self._evaluating():
+            with evaluating(self.model, self.device, self.task.settings.precision):
                 for name, picture in self.task.pictures(batch).items():
                     writer.add_image(name, picture, step)
         writer.flush()
+        for logger in self.loggers[1:]:
+            logger.save()
 
     def _diverged(self, norm: float) -> str:
         step = self.progress.step
         good = [file for file in self.folder.checkpoints() if file != self.folder.checkpoint(step)]
         remedy = f"the last good checkpoint is {good[-1]}" if good else "there is no checkpoint before it"
         return f"stopped at step {step + 1:,}, whose loss is {self.loss:g} and gradient norm {norm:g}; {remedy}"
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.model.eval()
-        with inference(self.device, self.task.settings.precision):
-            yield
-        self.model.train()
 
 
 @dataclass
@@ -253,6 +299,13 @@ class _Sized:
         return self.count
 
 
+def _count_from(trainer: Trainer, step: int) -> None:
+    """Have a resumed run's callbacks see its true step, in `trainer.global_step` and in what they log."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    epoch_loop.on_load_checkpoint({"_batches_that_stepped": step})
+
+
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """It reports on choices that are made here, and that a user cannot change."""
@@ -265,13 +318,13 @@ def _quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def _deterministic() -> Iterator[None]:
+def _deterministic(debug_mode: str) -> Iterator[None]:
     """A resumed run can only equal an unbroken one if no kernel adds in an order of its own, or is chosen by timing."""
     mode = torch.get_deterministic_debug_mode()
     fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     times_convolutions = torch.backends.cudnn.benchmark
     # Under "warn", fused attention would keep its nondeterministic backward pass.
-    torch.set_deterministic_debug_mode("error")
+    torch.set_deterministic_debug_mode(debug_mode)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
     try:

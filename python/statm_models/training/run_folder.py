@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from statm_models.util.files import LOCK_NAME, PARTIAL_SUFFIX, atomic, json_of, 
 FORMAT_VERSION = 1
 # The newest may hold the weights that make the next loss non-finite.
 _KEPT_CHECKPOINTS = 2
+# Ends the name of an optimizer's state that is a Python number.
+_NUMBER = ":number"
 
 
 class RunFolder:
@@ -76,11 +79,16 @@ class RunFolder:
     def save(self, task: Task, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
         """Write a checkpoint to resume from, and delete the old ones."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in task.model.named_parameters()}
-        optimizer_state = {
-            f"{names[parameter]}/{key}": tensor
-            for parameter, state in optimizer.state.items()
-            for key, tensor in state.items()
-        }
+        optimizer_state = {}
+        for parameter, state in optimizer.state.items():
+            for key, value in state.items():
+                name = f"{names[parameter]}/{key}"
+                if isinstance(value, Tensor):
+                    optimizer_state[name] = value
+                elif isinstance(value, int | float):
+                    optimizer_state[name + _NUMBER] = torch.from_numpy(np.array(value))
+                elif value is not None:
+                    raise TypeError(f"the optimizer keeps a {type(value).__name__} as {key}, which cannot be saved")
         file = self.checkpoint(progress.step)
         write_checkpoint(task.model, file, family=task.context.family, progress=progress, optimizer=optimizer_state)
         for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
@@ -106,5 +114,6 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, saved:
     stored = optimizer.state_dict()
     for path, x in saved.items():
         name, _, key = path.rpartition("/")
-        stored["state"].setdefault(indices[name], {})[key] = x.clone()
+        value = x.item() if key.endswith(_NUMBER) else x.clone()
+        stored["state"].setdefault(indices[name], {})[key.removesuffix(_NUMBER)] = value
     optimizer.load_state_dict(stored)

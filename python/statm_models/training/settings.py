@@ -21,9 +21,14 @@ class Settings:
     seed: int = 0
     # One of `PRECISIONS`. TF32 is what the papers' frameworks use on an A100; on a CPU it is float32.
     precision: str = "tf32"
+    # Steps between validations, whose best model is the run's result. None leaves it to the family.
+    validate_every: int | None = None
+    # A metric of the family's evaluation, or "loss". None is the family's choice.
+    validation_metric: str | None = None
 
     def __post_init__(self) -> None:
         expect_positive(steps=1 if self.steps is None else self.steps, epochs=self.epochs, batch_size=self.batch_size)
+        expect_positive(validate_every=1 if self.validate_every is None else self.validate_every)
         expect_choice("seed", self.seed, range(2**32))
         expect_choice("precision", self.precision, PRECISIONS)
         for name in ("learning_rate", "max_grad_norm"):

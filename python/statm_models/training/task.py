@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from statm_models.data.user_dataset import UserDataset
 from statm_models.storage.config import Config
 from statm_models.training.settings import Settings
 
@@ -24,6 +25,8 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 Batch = Any
 # Opens a checkpoint of any family, such as the extractor in a folder of slots.
 LoadModel = Callable[[Path], nn.Module]
+# From the device and the step to a score on held-out examples; higher is better.
+Validate = Callable[[torch.device, int], float]
 
 
 class Examples(ABC, Generic[ExampleT]):
@@ -50,34 +53,61 @@ class Examples(ABC, Generic[ExampleT]):
         return default_collate(examples)
 
 
+class DatasetItems(Examples[Any]):
+    """The items of a user's Dataset, as they are."""
+
+    def __init__(self, dataset: UserDataset) -> None:
+        self.items = dataset.items
+        self.description = self.fingerprint = str(dataset)
+        self.content = dataset.content
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def example(self, index: int, rng: np.random.Generator) -> Any:
+        return self.items[index]
+
+
 @dataclass(frozen=True)
 class TaskContext:
     """What the `train` command tells a task about its run.
 
     Attributes:
         family: the name by which checkpoints know the model's family.
-        data: as the user named it.
+        data: as the user named it, or their Dataset.
         cache: a folder for what can be made again.
         load_model: for a task that needs another trained model.
         resumes_v0_1: whether version 0.1 started the run. It then goes on with the examples that that version chose.
     """
 
     family: str
-    data: str
+    data: str | UserDataset
     cache: Path
     device: torch.device
     load_model: LoadModel
     resumes_v0_1: bool = False
 
+    @property
+    def path(self) -> str:
+        """`data`, for a task that reads files."""
+        if isinstance(self.data, UserDataset):
+            raise ValueError("this preset reads its data from a folder; to train it on a Dataset, pass your own task=")
+        return self.data
+
 
 class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
-    """A family's examples, loss and optimiser. A subclass sets `examples` in its constructor."""
+    """A family's examples, loss and optimiser.
+
+    A subclass sets `examples` in its constructor. Given a Dataset, they are its items until then.
+    """
 
     examples: Examples
     # The p of the p-norm that gradients are clipped by.
     norm_order = 2.0
-    # Whether `validate` is called, after each pass over the examples. The best model is then the run's result.
+    # Whether the run validates: as `validate` does, or as the user asked. The best model is then its result.
     validates = False
+    # Those of a run that has no preset.
+    default_settings = Settings()
     # The config's fields that `defaults_for` reads off the data. For these it overrules the starting weights' config.
     set_by_data: tuple[str, ...] = ()
 
@@ -85,6 +115,8 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
         self.model = model
         self.settings = settings
         self.context = context
+        if isinstance(context.data, UserDataset):
+            self.examples = DatasetItems(context.data)
 
     @classmethod
     def defaults_for(cls, config: ConfigT, settings: SettingsT, context: TaskContext) -> dict[str, object]:
@@ -92,7 +124,7 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
         return {}
 
     @classmethod
-    def unused(cls, config: ConfigT, settings: SettingsT, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(cls, config: ConfigT, settings: SettingsT, data: Any, from_weights: bool) -> dict[str, str]:
         """The settings that have no effect in this run, for reasons that neither dataclass can see alone."""
         return {}
 
@@ -108,7 +140,8 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
 
     def validates_at(self, step: int) -> bool:
         """Whether to validate once `step` updates are done."""
-        return self.validates and (step == self.steps or step % self.steps_per_epoch == 0)
+        interval = self.settings.validate_every or self.steps_per_epoch
+        return self.validates and (step == self.steps or step % interval == 0)
 
     def initialize(self) -> None:
         """Set the start values that depend on the data. A run that resumes or starts from weights skips this."""
@@ -133,6 +166,14 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
 
     def pictures(self, batch: Batch) -> dict[str, Tensor]:
         """Images for TensorBoard, each [3, height, width] in [0, 1]."""
+        return {}
+
+    def default_metric(self, data: str) -> str | None:
+        """The metric of the family's `evaluate` on `data` that chooses the best model."""
+        return None
+
+    def validation_options(self, own_data: bool) -> dict[str, object]:
+        """The options with which that scores a validation split. `own_data` is whether the user named other data."""
         return {}
 
     def validate(self, device: torch.device, step: int) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from statm_kernels.toolkit import PRECISIONS, default_device, expect_choice, float32_math
 
@@ -39,3 +40,16 @@ def inference(device: torch.device, precision: str) -> Iterator[None]:
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
     with torch.no_grad(), seeded(0, device), float32_math(tf32=precision == "tf32"), autocast:
         yield
+
+
+@contextmanager
+def evaluating(model: nn.Module, device: torch.device, precision: str) -> Iterator[None]:
+    """`inference`, with the model in evaluation mode. Each of its layers then gets its own mode back."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        with inference(device, precision):
+            yield
+    finally:
+        for layer, was_training in modes:
+            layer.training = was_training

@@ -117,6 +117,7 @@ def _measure_in_workers(sweep: Sweep, deadline: float) -> Iterator[Row]:
 
 
 def _configure_worker(sweep: Sweep) -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each measurement of memory
     if sweep.device.type == "cuda" and sweep.device.index is not None:
         torch.cuda.set_device(sweep.device)  # CUDA graphs are captured on the current GPU
     if sweep.compiled:

@@ -52,15 +52,11 @@ def test_several_checkpoints_give_a_mean_and_its_error(first_slots, movi, tmp_pa
 
 
 def test_bad_arguments_get_one_line(movi, tmp_path):
-    path, other = (
-        save_small_savi(tmp_path / "a.safetensors"),
-        save_small_savi(tmp_path / "b.safetensors", fusion="none"),
-    )
+    path = save_small_savi(tmp_path / "a.safetensors")
     for arguments, cause in [
         ([tmp_path / "gone"], "gone: no such file"),
         ([tmp_path], "holds no checkpoint"),
         ([__file__], "is not a checkpoint"),
-        ([path, other], "different models"),
         ([path, "--split", "test"], "its splits are: train, validation"),
         ([path, "--frames", 25], "frames must be one of 1 to 24"),
         ([path, "--frames", 1, "--skip-first"], "frames must be one of 2 to 24"),
@@ -68,6 +64,13 @@ def test_bad_arguments_get_one_line(movi, tmp_path):
         ([path, "--data", tmp_path], "no MOVi shards"),
     ]:
         assert_refused(statm("eval", "--data", movi, *arguments), cause)
+
+
+def test_different_models_are_never_averaged(tmp_path, movi):
+    paths = [save_small_savi(tmp_path / f"{fusion}.safetensors", fusion=fusion) for fusion in ("t+s", "none")]
+    variants = statm_models.evaluate(paths, movi, frames=2)["variants"]
+    assert list(variants) == ["fusion=t+s", "fusion=none"]
+    assert list(variants.values()) == [statm_models.evaluate(path, movi, frames=2) for path in paths]
 
 
 def test_built_in_scenes_are_drawn_to_the_length_that_is_asked_for():

@@ -113,7 +113,7 @@ def test_no_other_run_or_folder_is_overwritten(tmp_path, own_shards):
     train(run.path, data=own_shards, steps=1)
     before, same = contents(run.path), train_command(run.path, data=own_shards, steps=1)
     assert statm_json(*same)["loss"] is None
-    assert_refused(statm(*train_command(run.path, data=own_shards)), "another run, whose steps is 1 and not 4")
+    assert_refused(statm(*same, "--seed", 1), "another run, whose seed is 0 and not 1")
     assert_refused(statm(*train_command(run.path, steps=1)), "whose data is")
     with run.locked():
         assert_refused(statm(*same), "another process")

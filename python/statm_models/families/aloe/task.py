@@ -20,7 +20,7 @@ class AloeTask(Task[Aloe, AloeConfig, AloeSettings]):
 
     def __init__(self, model: Aloe, settings: AloeSettings, context: TaskContext) -> None:
         super().__init__(model, settings, context)
-        questions = Questions(context.data, settings.slots, "train", model.config, context.load_model)
+        questions = Questions(context.path, settings.slots, "train", model.config, context.load_model)
         self.examples = questions
         for question in questions.items:
             if question.labels is None:
@@ -30,7 +30,7 @@ class AloeTask(Task[Aloe, AloeConfig, AloeSettings]):
 
     @classmethod
     def defaults_for(cls, config: AloeConfig, settings: AloeSettings, context: TaskContext) -> dict[str, object]:
-        existing(context.data)
+        existing(context.path)
         if settings.slots is None:
             return {}
         _, count, dim = SlotStore(settings.slots).header.shape
@@ -40,3 +40,9 @@ class AloeTask(Task[Aloe, AloeConfig, AloeSettings]):
     def loss(self, batch: tuple[Sequences, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
         losses = self.model.losses(*batch)
         return losses["descriptive"] + losses["choices"], losses
+
+    def default_metric(self, data: str) -> str:
+        return "average"
+
+    def validation_options(self, own_data: bool) -> dict[str, object]:
+        return {"slots": self.settings.slots}

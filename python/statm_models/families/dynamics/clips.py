@@ -13,9 +13,10 @@ from statm_kernels.toolkit import expect_choice
 from statm_models.data.clevrer import Clevrer, entrances, report_skipped
 from statm_models.data.collisions import colliding_discs
 from statm_models.data.sources import COLLISIONS, data_set
+from statm_models.data.user_dataset import UserDataset, as_tensor, fields_of
 from statm_models.families.dynamics.model import Dynamics
 from statm_models.storage.slot_store import SlotStore
-from statm_models.training.task import Examples, LoadModel
+from statm_models.training.task import DatasetItems, Examples, LoadModel
 
 
 class _DiscSplit(NamedTuple):
@@ -139,3 +140,30 @@ class DiscClips(Examples[dict[str, Tensor]]):
 
     def example(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Tensor]:
         return {"slots": self._slots[index], "after_collision": self._after[index]}
+
+
+class DatasetClips(DatasetItems):
+    """An example has "slots": a random window of `length` steps from an item of the user's Dataset."""
+
+    def __init__(self, dataset: UserDataset, length: int, slot_dim: int) -> None:
+        super().__init__(dataset)
+        self._length = length
+        self._frame = (slots_of(dataset.first).shape[1], slot_dim)
+
+    def example(self, index: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        slots = slots_of(self.items[index])
+        if len(slots) < self._length or slots.shape[1:] != self._frame:
+            raise ValueError(
+                f"item {index} of {self.description} has shape {list(slots.shape)}; "
+                f"capacity and horizon need at least {self._length} steps of {list(self._frame)}"
+            )
+        start = rng.integers(len(slots) - self._length + 1)
+        return {"slots": slots[start : start + self._length].float()}
+
+
+def slots_of(item: object) -> Tensor:
+    """The slots, [T, N, D], in an item of a user's Dataset."""
+    slots = as_tensor(fields_of(item, "slots")["slots"])
+    if slots.ndim != 3:
+        raise ValueError(f"a Dataset's slots must have shape [T, N, D], got {list(slots.shape)}")
+    return slots

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from statm_models.data.collisions import SLOT_DIM
 from statm_models.data.sources import COLLISIONS, kind_of
-from statm_models.families.dynamics.clips import DiscClips, StoredClips
+from statm_models.data.user_dataset import UserDataset
+from statm_models.families.dynamics.clips import DatasetClips, DiscClips, StoredClips, slots_of
 from statm_models.families.dynamics.config import DynamicsConfig, DynamicsSettings
 from statm_models.families.dynamics.model import Dynamics
 from statm_models.families.extractor.model import Extractor
@@ -26,12 +27,14 @@ class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
 
     def __init__(self, model: Dynamics, settings: DynamicsSettings, context: TaskContext) -> None:
         super().__init__(model, settings, context)
-        if context.data == COLLISIONS:
+        if isinstance(context.data, UserDataset):
+            self.examples = DatasetClips(context.data, model.config.capacity + settings.horizon, model.config.slot_dim)
+        elif context.data == COLLISIONS:
             self.examples = DiscClips(model, "train", settings.horizon)
         else:
             self.examples = StoredClips(
                 model,
-                context.data,
+                context.path,
                 settings.slots,
                 "train",
                 settings.horizon,
@@ -60,6 +63,8 @@ class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
     def defaults_for(
         cls, config: DynamicsConfig, settings: DynamicsSettings, context: TaskContext
     ) -> dict[str, object]:
+        if isinstance(context.data, UserDataset):
+            return {"slot_dim": slots_of(context.data.first).shape[2], "size": None, "stride": 1}
         if context.data == COLLISIONS:
             return {"slot_dim": SLOT_DIM, "size": None, "stride": 1}
         kind_of(context.data)  # refuses what is no video data
@@ -74,11 +79,11 @@ class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
 
     @classmethod
     def unused(
-        cls, config: DynamicsConfig, settings: DynamicsSettings, data: str, from_weights: bool
+        cls, config: DynamicsConfig, settings: DynamicsSettings, data: str | UserDataset, from_weights: bool
     ) -> dict[str, str]:
         reasons = {"image_weight": "the model has no decoder"} if config.size is None else {}
-        if data == COLLISIONS:
-            reasons |= dict.fromkeys(("slots", "stride"), f"{COLLISIONS} has its own slots, one for each step")
+        if data == COLLISIONS or isinstance(data, UserDataset):
+            reasons |= dict.fromkeys(("slots", "stride"), f"{data} has its own slots, one for each step")
         return reasons
 
     def loss(self, batch: dict[str, Tensor], step: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -92,3 +97,9 @@ class DynamicsTask(Task[Dynamics, DynamicsConfig, DynamicsSettings]):
         predicted = self.model.rollout(batch["slots"][:1, : self.model.config.capacity], self.settings.horizon)
         masks, frames = self.model.decode(predicted[0])
         return {"rollout": filmstrip(batch["video"][0], frames, masks.max(dim=1).indices)}
+
+    def default_metric(self, data: str) -> str:
+        return "slot_mse"
+
+    def validation_options(self, own_data: bool) -> dict[str, object]:
+        return {"slots": self.settings.slots, "horizon": self.settings.horizon}

@@ -36,5 +36,8 @@ class ExtractorTask(Task[Extractor, ExtractorConfig, ExtractorSettings]):
         losses = self.model.losses(batch["video"], batch["counted"], check_range=False)
         return losses["image"] + self.settings.kl_weight * losses["kl"], losses
 
+    def default_metric(self, data: str) -> str:
+        return "mbo" if kind_of(data) == "annotated" else "mse"
+
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return pictures_of(self.model, batch)

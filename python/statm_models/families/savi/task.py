@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from statm_models.data.sources import kind_of, training_videos
+from statm_models.data.user_dataset import DatasetVideos, UserDataset
 from statm_models.families.savi.config import SAViConfig
 from statm_models.families.savi.initial_slots import absent_slots
 from statm_models.families.savi.model import SAVi
 from statm_models.families.savi.pixel_decoder import PixelDecoder
 from statm_models.families.savi.sampled_loss import OPENING, POINTS, sampled_loss
 from statm_models.families.savi.settings import SAViSettings
+from statm_models.tracking.evaluate import segmentation_metric
 from statm_models.tracking.inputs import conditioning
 from statm_models.tracking.windows import Windows, pictures_of
 from statm_models.training.settings import warm_cosine
@@ -83,6 +85,11 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
 
     @classmethod
     def defaults_for(cls, config: SAViConfig, settings: SAViSettings, context: TaskContext) -> dict[str, object]:
+        if isinstance(context.data, UserDataset):
+            provided = DatasetVideos(context.data).provides
+            targets = tuple(name for name in config.targets if name in provided or name == "rgb") or ("rgb",)
+            unconditioned = {"first_slots": "learned"} if config.conditioned and "boxes" not in provided else {}
+            return {"targets": targets, **unconditioned}
         kind = kind_of(context.data)
         if kind in ("shapes", "movi"):
             return {"targets": ("flow",)} if kind == "shapes" and "depth" in config.targets else {}
@@ -99,7 +106,9 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
         return defaults
 
     @classmethod
-    def unused(cls, config: SAViConfig, settings: SAViSettings, data: str, from_weights: bool) -> dict[str, str]:
+    def unused(
+        cls, config: SAViConfig, settings: SAViSettings, data: str | UserDataset, from_weights: bool
+    ) -> dict[str, str]:
         unused = {} if kind_of(data) in _REAL_VIDEO else {"augment": "it is for your own videos; data sets have crop"}
         if settings.early_frames is not None and settings.early_frames >= settings.frames:
             unused["early_frames"] = f"clips have only frames={settings.frames}"
@@ -136,6 +145,9 @@ class SAViTask(Task[SAVi, SAViConfig, SAViSettings]):
         warmup = min(5000, self.steps // 20) if self.settings.warmup_steps is None else self.settings.warmup_steps
         schedule = soap_schedule if self._sampled else warm_cosine
         return [self.settings.learning_rate * schedule(step, warmup, self.steps)]
+
+    def default_metric(self, data: str) -> str:
+        return segmentation_metric(data)
 
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return pictures_of(self.model, batch)

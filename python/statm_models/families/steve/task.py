@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 from statm_models.data.sources import kind_of, training_videos
 from statm_models.families.steve.config import STEVEConfig, STEVESettings
 from statm_models.families.steve.model import STEVE
+from statm_models.tracking.evaluate import segmentation_metric
 from statm_models.tracking.windows import Windows, pictures_of
 from statm_models.training.order import Order
 from statm_models.training.task import Task, TaskContext
@@ -72,6 +73,9 @@ class STEVETask(Task[STEVE, STEVEConfig, STEVESettings]):
         step = max(step - settings.dvae_steps, 0)
         factor = min(1, (step + 1) / settings.warmup_steps) * 0.5 ** (step / settings.half_life)
         return [settings.learning_rate * factor, settings.dvae_rate, settings.decoder_rate * factor]
+
+    def default_metric(self, data: str) -> str:
+        return segmentation_metric(data)
 
     def pictures(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return pictures_of(self.model, batch)

@@ -22,6 +22,7 @@ from statm_models.families.stket.scenes import open_split
 from statm_models.training.task import Examples, Task, TaskContext
 from statm_models.util.files import existing
 
+_METRIC = "with/R@20"
 _MIN_IMPROVEMENT = 1e-3
 _MIN_LEARNING_RATE = 1e-7
 
@@ -55,7 +56,7 @@ class STKETTask(Task[STKET, STKETConfig, STKETSettings]):
         super().__init__(model, settings, context)
         config = model.config
         self._glove = read_glove(existing(settings.glove), config) if settings.glove else None
-        split = open_split(context.data, "train", config, settings.detector, context.cache, context.device)
+        split = open_split(context.path, "train", config, settings.detector, context.cache, context.device)
         # The same videos for every seed, so that runs share a cache and can be compared.
         order = np.random.default_rng(0).permutation(len(split.names)).tolist()
         held = min(math.ceil(settings.held_out * len(order)), len(order) - 1)
@@ -73,7 +74,7 @@ class STKETTask(Task[STKET, STKETConfig, STKETSettings]):
 
     @classmethod
     def defaults_for(cls, config: STKETConfig, settings: STKETSettings, context: TaskContext) -> dict[str, object]:
-        existing(context.data)
+        existing(context.path)
         return {}
 
     @classmethod
@@ -118,9 +119,17 @@ class STKETTask(Task[STKET, STKETConfig, STKETSettings]):
                 learning_rate = max(learning_rate / 2, _MIN_LEARNING_RATE)
         return [learning_rate]
 
+    def default_metric(self, data: str) -> str:
+        return _METRIC
+
+    def validation_options(self, own_data: bool) -> dict[str, object]:
+        if not own_data:
+            raise ValueError("Action Genome has no validation split; use held_out, or name other validation_data")
+        return {"detector": self.settings.detector}
+
     def validate(self, device: torch.device, step: int) -> float:
         files = self._held_out
         recall = recall_over(
             self.model, lambda index: read_scene(files[index], self.model.config), list(map(str, files))
         )
-        return recall.summary()["with/R@20"]
+        return recall.summary()[_METRIC]
