@@ -191,7 +191,8 @@ def test_second_derivatives(loss):
         return sum(x.square().sum() for x in [*grads.values(), *decoder.parameters()])
 
     case = make()
-    assert_agree(results(penalty, *case), exact_results(penalty, *case), 1e-4)
+    # As one vector: where the layers are called, the logit's bias gets only the rounding of large terms that cancel.
+    assert distance(results(penalty, *case), exact_results(penalty, *case)) < 1e-5
 
 
 @MAIN_LOSSES
