@@ -70,6 +70,7 @@ class STATM(nn.Module):
         self.norm = norm
         self.residual = residual
         self.dropout = dropout
+        self.built_with_gelu = activation == "gelu"
         has_time_norm = fusion != "none" and (norm == "pre" or residual == "per_branch")
         has_memory_norm = norm == "pre" and fusion in ("t+s", "ts")
         self.attention = TimeSpaceAttention(

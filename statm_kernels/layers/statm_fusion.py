@@ -94,12 +94,14 @@ def unmodified_weights(block: "STATM") -> tuple[list[Tensor | None], Variant] | 
     mlp_parts: Mapping[str, Any] = submodules(mlp)
     if attention.temporal != "cs":
         return 'only temporal="cs" is fused'
-    if (attention.dropout and attention.training) or (block.dropout and block.training):
+    if block.dropout and block.training:
         return _announced("the fused block has no dropout, which is on in training mode")
+    if attention.dropout and attention.training:
+        return "the attention has dropout"
     if len(mlp_parts) != 3:
         return "the MLP has other layers than two linear ones and an activation"
     up, activation, down = mlp_parts.values()
-    if type(activation) is nn.GELU:
+    if block.built_with_gelu and type(activation) is nn.GELU:
         return _announced("the fused block has no GELU")
     if not is_unmodified(activation, nn.ReLU):
         return "the MLP's activation is not a plain ReLU"

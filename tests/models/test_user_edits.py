@@ -33,10 +33,7 @@ from statm_models.families.aloe.model import Sequences
 from tests.support.backbones import shared_tiny_vit
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*weight_norm.*is deprecated",
-    "ignore:Full backward hook",
-    "ignore:For backward hooks",
-    "ignore:STATM runs its layers one by one",
+    "ignore:.*weight_norm.*is deprecated", "ignore:Full backward hook", "ignore:For backward hooks"
 )
 
 FACTOR = 1.5
