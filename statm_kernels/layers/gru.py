@@ -1,6 +1,6 @@
 """`GRU`, the cell with which slot attention updates its slots."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,15 @@ class GRU(nn.Module):
         self.from_state.weight = cell.get_parameter("weight_hh")
         self.from_input.register_parameter("bias", cell.get_parameter("bias_ih") if cell.bias else None)
         self.state_bias = cell.get_parameter("bias_hh") if cell.bias else None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        """Version 0.1 gave a cell without biases some to train, so its state dicts bring them back."""
+        stored = (state_dict.get(prefix + name) for name in ("from_input.bias", "state_bias"))
+        if self.state_bias is None and self.from_input.bias is None and all(bias is not None for bias in stored):
+            weight = self.from_state.weight
+            self.from_input.bias = nn.Parameter(weight.new_zeros(len(weight)))
+            self.state_bias = nn.Parameter(weight.new_zeros(len(weight)))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def read_gru(gru: nn.Module | None) -> GRUWeights | None:

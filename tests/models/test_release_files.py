@@ -10,6 +10,7 @@ import torch
 import statm_models
 from statm_models.registry import FAMILIES
 from tests.data.release import write as release
+from tests.data.release import write_slot_attention
 
 pytest.importorskip("lightning")
 pytest.importorskip("av")
@@ -46,6 +47,13 @@ def test_a_block_goes_on_from_a_pickled_memory():
     block.load_state_dict(torch.load("block_state_dict.pt"))
     memory = torch.load("ring_memory.pt", weights_only=False)
     assert_recorded("block", block(release.drawn(1, 3, 8), memory)[0])
+
+
+def test_a_slot_attention_gets_the_biases_that_its_gru_was_trained_with():
+    stored = torch.load("slot_attention.pt")
+    layer = write_slot_attention.layer()
+    layer.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(layer(*stored["inputs"]), stored["output"])
 
 
 @pytest.mark.parametrize("name", release.RUNS)
