@@ -64,7 +64,7 @@ def savi(folder: Path, device: torch.device, scale: int) -> Host:
     batch = {"img": torch.rand(clips, settings.input_frames, 3, *settings.resolution, device=device) * 2 - 1}
 
     def loss(model: Any) -> Tensor:
-        return sum(model.calc_train_loss(batch, model(batch)).values())
+        return torch.stack([*model.calc_train_loss(batch, model(batch)).values()]).sum()
 
     return Host(model.to(device), loss, f"{clips} x {settings.input_frames} frames")
 

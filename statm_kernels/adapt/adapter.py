@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from statm_kernels.runtime import paths
+from statm_kernels.runtime import backend, paths
 from statm_kernels.runtime.backend import warn_once
 
 # Two, so that a module in which samples interact shows it.
@@ -93,3 +93,8 @@ def say_slower(module: nn.Module, reason: str) -> None:
     paths.note(module, "its own code", reason)
     if not in_trial.get():
         warn_once(f"the accelerated {type(module).__name__} is running its own, slower code: {reason}")
+
+
+def may_skip_small_call() -> bool:
+    """Whether a call too small to gain may run the module's own code. A proof, or a backend chosen by name, insists."""
+    return not in_trial.get() and backend.requested == "auto"

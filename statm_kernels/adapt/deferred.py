@@ -16,6 +16,7 @@ from torch import Tensor
 
 from statm_kernels.runtime.layout_cache import autocast_dtype
 
+_CONTAINERS = (tuple, list, dict)
 _WRITING_OPERATORS = frozenset(
     f"__{name}__"
     for name in ("setitem", "set", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
@@ -263,7 +264,7 @@ class Scope:
         changes_first = is_in_place or name in _WRITING_OPERATORS or name in _GRADIENT_WATCHERS
         self._before_writes(addresses, (args[:1] if changes_first else None, kwargs.get("out")))
         result = func(*args, **kwargs)
-        self._before_writes(addresses, result)  # we would not see a write through a view
+        self._before_writes(addresses, [result])  # we would not see a write through a view
         return result
 
     def _before_writes(self, addresses: set[int], targets: Any) -> None:
@@ -299,19 +300,24 @@ def _address(x: Tensor) -> int:
 
 
 def _mapped(function: Callable[[Any], Any], kind: Any, value: Any) -> Any:
-    """`value`, with `function` applied to each `kind` in it and in its tuples, lists and dictionaries."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
-        items = [_mapped(function, kind, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+    """A container like `value`, with `function` applied to each `kind` in it and in the containers in it."""
     if isinstance(value, dict):
-        return {key: _mapped(function, kind, item) for key, item in value.items()}
-    return value
+        return dict(zip(value, _mapped(function, kind, list(value.values())), strict=True)) if value else {}
+    items = list(value)
+    for index, x in enumerate(items):
+        if isinstance(x, kind):
+            items[index] = function(x)
+        elif isinstance(x, _CONTAINERS) and not isinstance(x, torch.Size):
+            items[index] = _mapped(function, kind, x)
+    return items if isinstance(value, list) else tuple(items)
 
 
 def _found(kind: Any, value: Any) -> list[Any]:
     """Each `kind` that `_mapped` would visit, in its order."""
-    found: list[Any] = []
-    _mapped(found.append, kind, value)
+    found = []
+    for x in value.values() if isinstance(value, dict) else value:
+        if isinstance(x, kind):
+            found.append(x)
+        elif isinstance(x, _CONTAINERS):
+            found += _found(kind, x)
     return found

@@ -5,7 +5,7 @@ A subclass, unlike a `forward` set on the object, follows the module into copies
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, SupportsIndex
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from statm_kernels.runtime.backend import shortcuts_allowed
 
 # A module whose calls keep changing would otherwise spend its time on proofs.
 MAX_PROOFS = 32
+_subclasses: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 class Verdict(NamedTuple):
@@ -143,7 +144,7 @@ class Accelerated:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         """Pickle cannot find the subclass by name, so this has it made again."""
-        _, _, *state = super().__reduce_ex__(2)
+        _, _, *state = cast(tuple, super().__reduce_ex__(2))
         return new_accelerated, (self.host_class,), *state
 
 
@@ -152,8 +153,13 @@ def new_accelerated(host: type[nn.Module]) -> nn.Module:
     return object.__new__(_subclass_of(host))
 
 
-@functools.cache
 def _subclass_of(host: type[nn.Module]) -> type[nn.Module]:
+    if host not in _subclasses:
+        _subclasses[host] = _new_subclass(host)
+    return _subclasses[host]
+
+
+def _new_subclass(host: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(host.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Tracers get the module's own code, so that graphs need no proof and exported ones need none of our ops.

@@ -129,8 +129,9 @@ def _observe(module: nn.Module, replacement: Replacement | None, call: Call) -> 
             output = module.forward(*call.args, **call.kwargs)
         else:
             output = replacement(module, module.forward, call)
-        values = {"the next random number": (torch.rand(()).item(), torch.rand((), device=device).item())}
+        draws = (torch.rand(()).item(), torch.rand((), device=device).item())
 
+    values: dict[str, Any] = {"the next random number": draws}
     values |= _flattened("the output", output)
     values |= _arguments(call)
     values |= {f"the buffer {name}": buffer for name, buffer in module.named_buffers()}

@@ -17,7 +17,7 @@ from statm_kernels.runtime.layout_cache import autocast_dtype
 STATE_ATTRIBUTE = "_statm_acceleration"
 # What every module has, what DataParallel adds to its replicas, and ours.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_replica", "_former_parameters", STATE_ATTRIBUTE})
-_SWITCHES = (bool, str, type(None), Enum)
+_SWITCHES = (bool, str, Enum)
 
 
 class Signature(NamedTuple):
@@ -25,7 +25,7 @@ class Signature(NamedTuple):
 
     modes: tuple[bool, ...]  # `training` of the module and of each one inside it
     layers: tuple[Hashable, ...]  # the code and the switches of each
-    arguments: tuple[Hashable, ...]
+    arguments: tuple[object, ...]
     autocast: torch.dtype | None
 
 
@@ -42,6 +42,7 @@ def signature_of(module: nn.Module, call: Call) -> Signature:
 
 
 def _layer(layer: nn.Module) -> Hashable:
+    """None is no switch: a call that stores its attention map over one must not differ from its checkpoint's replay."""
     attributes = vars(layer)
     names = attributes.keys() - BOOKKEEPING
     switches = frozenset((name, attributes[name]) for name in names if isinstance(attributes[name], _SWITCHES))
@@ -50,7 +51,7 @@ def _layer(layer: nn.Module) -> Hashable:
     return host_class.forward, switches
 
 
-def _argument(value: object) -> Hashable:
+def _argument(value: object) -> object:
     if isinstance(value, Tensor):
         return value.device.type, value.dtype, value.ndim
     return value if isinstance(value, _SWITCHES) else type(value)

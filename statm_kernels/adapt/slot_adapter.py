@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, say_slower
+from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, in_trial, say_slower
 from statm_kernels.adapt.deferred import Scope
 from statm_kernels.adapt.slot_rules import RULES
 from statm_kernels.adapt.slot_terms import Epsilon, Features, Projected, Rounds
 from statm_kernels.layers.slot_rounds import folding_is_cheaper
-from statm_kernels.runtime import paths
+from statm_kernels.runtime import backend, paths
 
-_SMALL_CALL = 1 << 18  # elements
+# Following a round's ops takes a fixed time in Python, which the kernel wins back from this many feature values on.
+_MIN_VALUES_PER_ROUND_CPU = 1 << 16
+_MIN_VALUES_PER_ROUND_GPU = 1 << 18
+_PROVED_WHOLE = 1 << 18  # values
 _NO_ROUND = "it takes no mean of projected features, weighted by a softmax over slots"
 
 
@@ -37,24 +40,35 @@ class FoldedAttention(Replacement):
 
     Attributes:
         entries: the names of the layers that take the features: their norm, or else their projections.
-        needs_masks, epsilon: as in the call that it was found in; see `Rounds`.
+        needs_masks, epsilon, round_count: as in the call that it was found in; see `Rounds`.
     """
 
     entries: tuple[str, ...]
     needs_masks: bool = False
     epsilon: Epsilon = Epsilon()  # noqa: RUF009, since it is immutable
+    round_count: int = 1
 
     @property
     def summary(self) -> str:
-        return "attention runs as one kernel, and keys and values are never formed"
+        return "attention runs as one kernel, without keys and values, in calls large enough to gain"
 
     def __call__(self, module: nn.Module, original: Callable[..., Any], call: Call) -> Any:
+        if self._is_too_small(call):
+            paths.note(module, "its own code", "this call has too few features to gain from the kernel")
+            return original(*call.args, **call.kwargs)
         outcome = self.run(module, original, call)
         if outcome.obstacle is None:
             paths.note(module, "folded")
         else:
             say_slower(module, outcome.obstacle)
         return outcome.output
+
+    def _is_too_small(self, call: Call) -> bool:
+        if in_trial.get() or backend.requested != "auto":  # a backend that is chosen by name insists
+            return False
+        features = max(call.tensors(), key=Tensor.numel)
+        per_round = _MIN_VALUES_PER_ROUND_CPU if features.is_cpu else _MIN_VALUES_PER_ROUND_GPU
+        return features.numel() < per_round * self.round_count
 
     def run(self, module: nn.Module, original: Callable[..., Any], call: Call) -> _Outcome:
         """Call `original`, and see how far the kernel got."""
@@ -92,7 +106,7 @@ class SlotAttentionAdapter(Adapter):
 
     def shrink(self, call: Call) -> Call:
         """A small call stays whole, in case the module is told its batch size."""
-        return call if max(x.numel() for x in call.tensors()) <= _SMALL_CALL else super().shrink(call)
+        return call if max(x.numel() for x in call.tensors()) <= _PROVED_WHOLE else super().shrink(call)
 
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
         obstacles = []
@@ -102,7 +116,7 @@ class SlotAttentionAdapter(Adapter):
                 assert rounds.workload is not None
                 if not folding_is_cheaper(*rounds.workload, on_cpu=call.tensors()[0].is_cpu):
                     raise LeftAloneError("this many slots and iterations cost more than projecting the features once")
-                return FoldedAttention(entries, rounds.needs_masks, rounds.epsilon)
+                return FoldedAttention(entries, rounds.needs_masks, rounds.epsilon, rounds.count)
             obstacles.append(obstacle)
         if not _has_a_cell(module):  # most likely ordinary attention
             return None
@@ -131,7 +145,9 @@ def _possible_entries(module: nn.Module, call: Call) -> Iterator[tuple[str, ...]
     """Groups of layers that may take the features, the largest input first, and a norm before the layers it feeds."""
     takers: dict[int, list[str]] = {}
     inputs: dict[int, Tensor] = {}
-    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.LayerNorm | nn.Linear)}
+    names: dict[nn.Module, str] = {
+        layer: name for name, layer in module.named_modules() if isinstance(layer, nn.LayerNorm | nn.Linear)
+    }
 
     def record(layer: nn.Module, args: tuple) -> None:
         if args and args[0].ndim >= 3:

@@ -225,7 +225,7 @@ def _divide(x: Any, divisor: Any) -> Deferral | None:
 # From logits to normalised weights
 
 
-def _softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Deferral | None:
+def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None, *, _stacklevel: int = 3) -> Deferral | None:
     term = _term(x)
     if not isinstance(term, Logits) or _axis(x, dim) != _ROWS or dtype not in (None, _reduction_dtype(x)):
         return None

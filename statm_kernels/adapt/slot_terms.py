@@ -40,7 +40,8 @@ class Rounds:
 
     needs_masks: bool
     epsilon: Epsilon
-    workload: Workload | None = None  # of the last round that ended in the kernel
+    count: int = 0  # of the rounds that ended in the kernel
+    workload: Workload | None = None  # of the last of them
 
 
 class Norm(NamedTuple):
@@ -141,6 +142,7 @@ class Round:
         features = keys.features
         slots, key_dim = self.logits.queries.shape[-2:]
         features.queries += slots
+        features.rounds.count += 1
         features.rounds.epsilon = epsilon
         features.rounds.workload = Workload(features.queries, features.tensor.shape[-1], key_dim)
         updates = linear(means, folded.value)

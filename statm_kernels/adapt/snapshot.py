@@ -83,4 +83,4 @@ def _restore(buffer: Tensor, value: Tensor) -> None:
 def _members(layer: nn.Module) -> list[str]:
     """The names of its own submodules, parameters and buffers that exist so far."""
     tensors = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
-    return [name for name, member in (*layer.named_children(), *tensors) if not is_lazy(member)]
+    return [name for name, _ in layer.named_children()] + [name for name, x in tensors if not is_lazy(x)]

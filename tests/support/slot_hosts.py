@@ -2,13 +2,22 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from statm_kernels import accelerate, explain
+from statm_kernels.adapt import slot_adapter
 
 DIM, FEATURES, SLOTS, POSITIONS = 16, 12, 4, 21
+
+
+@pytest.fixture
+def small_calls_gain(monkeypatch):
+    """Calls as small as these would otherwise keep their own code."""
+    monkeypatch.setattr(slot_adapter, "_MIN_VALUES_PER_ROUND_CPU", 0)
+    monkeypatch.setattr(slot_adapter, "_MIN_VALUES_PER_ROUND_GPU", 0)
 
 
 class Grouper(nn.Module):

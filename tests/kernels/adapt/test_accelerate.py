@@ -24,8 +24,11 @@ from tests.support.slot_hosts import (
     behaviour,
     kernel_calls,
     loss,
+    small_calls_gain,  # noqa: F401
     video,
 )
+
+pytestmark = pytest.mark.usefixtures("small_calls_gain")
 
 
 class Noisy(Tracker):

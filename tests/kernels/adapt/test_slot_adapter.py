@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from statm_kernels import FallbackWarning, accelerate
+from statm_kernels import FallbackWarning, accelerate, use_backend
+from statm_kernels.adapt.installed import MAX_PROOFS
 from tests.support.slot_hosts import (
     DIM,
     FEATURES,
@@ -17,8 +19,11 @@ from tests.support.slot_hosts import (
     accelerated_pair,
     assert_same,
     kernel_calls,
+    small_calls_gain,  # noqa: F401
     video,
 )
+
+pytestmark = pytest.mark.usefixtures("small_calls_gain")
 
 
 def fork(**members):
@@ -105,6 +110,7 @@ FOLDED = {
     "large epsilon": lambda: fork(tiny=0.05, bias=True),
     "epsilon on the total": lambda: fork(normalise=lambda _, x: x / (x.sum(2, keepdim=True) + 0.5), bias=True),
     "temperature": lambda: fork(temperature=0.3),
+    "negative temperature": lambda: fork(temperature=-0.3),
     "learned temperature": lambda: fork(temperature=nn.Parameter(torch.tensor(0.5))),
     "normed state": lambda: fork(update=lambda self, updates, slots: Grouper.update(self, updates, self.b(slots))),
     "no cell": lambda: fork(cell=None, update=lambda _, updates, slots: slots + updates),
@@ -181,9 +187,19 @@ def test_a_branch_that_no_proof_took_keeps_its_results(name):
     assert len(warnings) == 1
 
 
+def test_only_calls_that_gain_run_on_the_kernel(monkeypatch):
+    monkeypatch.undo()
+    _, model, report = accelerated_pair(Grouper())
+    assert report.replaced
+    assert kernel_calls(model) == 0
+    assert kernel_calls(model, torch.randn(2, 2, 10_000, FEATURES)) == 5
+    with use_backend("cpp"):
+        assert kernel_calls(model) == 5
+
+
 def test_numbers_may_change_at_every_step():
     original, model, _ = accelerated_pair(Grouper())
-    for step in range(40):
+    for step in range(MAX_PROOFS + 2):
         for layer in (original.corrector, model.corrector):
             layer.rounds = 1 + step % 3
             layer.temperature = 1 + step / 10
@@ -255,6 +271,20 @@ def test_a_switch_to_checkpointed_rounds_keeps_its_results():
     original, model, _ = accelerated_pair(fork(step=step, lean=False))
     original.corrector.lean = model.corrector.lean = True
     with pytest.warns(FallbackWarning):
+        assert_same(model, original)
+
+
+def test_a_checkpoint_replays_a_layer_that_stores_its_masks():
+    original, model, _ = accelerated_pair(fork(compete=keep_masks, kept=None))
+    for each in (original, model):
+        checkpoint(each, video(), use_reentrant=False)[0].square().sum().backward()
+    torch.testing.assert_close(model.first.grad, original.first.grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::statm_kernels.FallbackWarning")
+def test_a_profiler_with_global_hooks():
+    original, model, _ = accelerated_pair(Grouper())
+    with FlopCounterMode(display=False):
         assert_same(model, original)
 
 
