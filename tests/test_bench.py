@@ -58,7 +58,7 @@ def test_a_full_sweep_on_a_gpu_has_each_precision(suite):
 @pytest.mark.parametrize("size", ["toy", "short"])
 def test_every_family_has_a_training_step(size):
     covered = {case["family"] for case in SUITES["families"].cases(CPU, size)}
-    assert covered == FAMILIES.keys() - {"savi"}
+    assert covered == FAMILIES.keys() - {"discovery", "savi"}
     assert any(case["work"] == "training" for case in SUITES["model"].cases(CPU, size))
 
 

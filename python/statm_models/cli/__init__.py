@@ -11,6 +11,7 @@ with one_line_errors():
 
     from statm_models.cli import kernels
     from statm_models.cli.demo import demo
+    from statm_models.cli.discover import discover
     from statm_models.cli.evaluate import evaluate
     from statm_models.cli.extract import extract
     from statm_models.cli.graph import graph
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable] = {
     "demo": demo,
+    "discover": discover,
     "train": train,
     "eval": evaluate,
     "segment": segment,

@@ -12,10 +12,12 @@ import torch
 from rich.markup import escape
 from torch import Tensor
 
-from statm_models.commands.load import load_kind
+from statm_models.commands.load import expect_kind, load_model
 from statm_models.commands.overrides import Overrides, with_keywords
 from statm_models.data.inputs_to_segment import Inputs, NamedVideo, videos_to_segment
 from statm_models.data.video import Frame
+from statm_models.families.discovery.model import Discovery
+from statm_models.families.discovery.passes import track_video
 from statm_models.tracking.first_masks import Entrances, annotated_sights, entrances, read_first_masks
 from statm_models.tracking.outputs import MAX_SLOTS, Destination, segmentation_writer, write_segmentations
 from statm_models.tracking.streaming import enlarged_labels, track_frames
@@ -57,8 +59,14 @@ def segment(
     overrides = with_keywords(overrides, keywords)
     target = device_named(device)
     folder = Path(out or f"{Path(video).resolve().stem}-segmented")
-    model = load_kind(checkpoint, Tracker, overrides).to(target)
+    model = load_model(checkpoint, overrides).to(target)
     inputs = videos_to_segment(Path(video), split)
+    if isinstance(model, Discovery):
+        if boxes is not None or masks is not None:
+            raise ValueError("this model finds objects by itself, and takes no boxes or masks")
+        with inference(target, precision):
+            return write_segmentations(inputs, folder, partial(track_video, model, attention=attention))
+    model = expect_kind(checkpoint, model, Tracker)
     first_boxes = _first_boxes(model.config, inputs, boxes, masks)
     segment_one = partial(
         _segment_one,

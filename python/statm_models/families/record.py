@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -68,23 +68,29 @@ class Family:
         name: is stored in checkpoints, so it never changes.
         model: is built from a `config` alone.
         task_path, evaluate_path: as "module:name". Those modules need the extra [train], so they are imported on use.
+            None for a model that is fitted to one video, and is neither trained nor scored on a data set.
     """
 
     name: str
     config: type[Config]
     model: type[nn.Module]
     presets: Mapping[str, Preset]
-    task_path: str
-    evaluate_path: str
+    task_path: str | None
+    evaluate_path: str | None
     published: PublishedWeights | None = None
     frozen_models: tuple[FrozenModel, ...] = ()
 
     @property
     def task(self) -> type["Task"]:
         """The class that trains it."""
-        return pkgutil.resolve_name(self.task_path)
+        return self._resolve(self.task_path)
 
     @property
     def evaluate(self) -> Callable[..., "Scores"]:
         """The function that scores it: it takes the model, a `Session` and options by keyword."""
-        return pkgutil.resolve_name(self.evaluate_path)
+        return self._resolve(self.evaluate_path)
+
+    def _resolve(self, path: str | None) -> Any:
+        if path is None:
+            raise ValueError(f"a {self.name} model is fitted to one video, so only segment takes it")
+        return pkgutil.resolve_name(path)

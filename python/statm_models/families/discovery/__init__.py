@@ -1,0 +1,1 @@
+"""Slots that are fitted to one video's pretrained features, with no training."""
