@@ -8,7 +8,7 @@ from torch import Tensor
 from statm_kernels.runtime.checks import expect_probability, expect_shape
 
 LARGE_GROUP = 48  # rows
-MAX_LARGE_HEAD_DIM = 256
+MAX_LARGE_HEAD_BYTES = 512  # with wider heads, a tile of many rows does not fit in registers
 
 
 class Inputs(NamedTuple):
@@ -25,7 +25,8 @@ class Inputs(NamedTuple):
     def has_large_groups(self) -> bool:
         """Whether a GPU gives each group its own tiles. It goes by the average group, so no offset is read."""
         groups = max(len(self.q_offsets) - 1, 1)
-        return min(len(self.q), len(self.k)) >= LARGE_GROUP * groups and self.q.shape[2] <= MAX_LARGE_HEAD_DIM
+        head_bytes = self.q.shape[2] * self.q.element_size()
+        return min(len(self.q), len(self.k)) >= LARGE_GROUP * groups and head_bytes <= MAX_LARGE_HEAD_BYTES
 
 
 class Options(NamedTuple):

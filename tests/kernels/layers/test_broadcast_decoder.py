@@ -112,7 +112,8 @@ def test_training_on_a_gpu_decodes_at_most_half_of_the_frames_at_once(monkeypatc
     monkeypatch.setattr(
         decoder, "decode", lambda slots, *_: sizes.append(len(slots)) or slots[:, :4, None].expand(-1, -1, 64)
     )
-    decoder.squared_error(torch.randn(frames, 3, 6, device="cuda"), torch.rand(frames, 3, 8, 8, device="cuda"))
+    slots = torch.randn(frames, 3, 6, device="cuda", requires_grad=True)
+    decoder.squared_error(slots, torch.rand(frames, 3, 8, 8, device="cuda"))
     assert sum(sizes) == frames * 3
     assert 2 * max(sizes) <= sum(sizes)
 

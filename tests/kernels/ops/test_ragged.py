@@ -56,9 +56,9 @@ LARGE = ((128, 64), (3, 0), (0, 5), (150, 171), (1, 1), (10, 50))
     [
         Groups(LARGE, heads=2, width=18, dtype=torch.bfloat16, dropout_p=0.1, layout="packed"),
         Groups(LARGE, heads=1, width=40, index=torch.int32),
-        Groups(((70, 50), (30, 47)), heads=1, width=130, dropout_p=0.1),
+        Groups(((70, 50), (30, 47)), heads=1, width=70, dropout_p=0.1),
     ],
-    ids=["aloe", "float32", "two chunks"],
+    ids=["aloe", "float32", "too wide to hold"],
 )
 def test_groups_that_are_large_on_average(backend, device, case):
     arguments = case.arguments(device)
@@ -71,7 +71,7 @@ def test_groups_that_are_large_on_average(backend, device, case):
 
 @pytest.mark.parametrize("sizes", [((2, 1), (3, 4)), ((50, 70),)], ids=["small", "large"])
 def test_keys_and_values_far_from_zero_keep_the_queries_gradient(backend, device, sizes):
-    """The offsets cancel in it, so subtracting delta only after rounding would leave it 50% off."""
+    """The offsets cancel in it, so subtracting delta only after rounding would lose its digits."""
     arguments = Groups(sizes, heads=1, dtype=torch.bfloat16).arguments(device)
     arguments["k"].data += 8
     arguments["v"].data += 8
