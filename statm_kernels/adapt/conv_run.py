@@ -21,6 +21,9 @@ from statm_kernels.runtime.unmodified import is_unmodified
 _ANY_LAYOUT = (nn.BatchNorm2d, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
 # With fewer channels, Winograd's transforms cost a 3x3 or doubling layer most of what they save.
 _WIDE_CHANNELS = 64
+# The least work in a call. A CPU saves multiplications, and a GPU passes over the activations.
+_MIN_MULTIPLICATIONS_CPU = 1 << 24
+_MIN_VALUES_GPU = 1 << 23
 # A decoder's output is at least this many times smaller than its largest activation.
 _NARROWING = 4
 # The values of a chunk's largest activation, for each thread: eight slots of 64 channels at 64 x 64.
@@ -96,6 +99,7 @@ class ConvRun:
             height *= layer.stride
             width *= layer.stride
             self._output_values.append(len(layer.weight) * height * width)
+        self._multiplications = sum(multiplications)
         self._costliest = multiplications.index(max(multiplications))
 
     def why_not_faster(self) -> str | None:
@@ -108,6 +112,12 @@ class ConvRun:
         elif not any(layer.relu and layer.bias is not None for layer in self._layers):
             return "on a GPU we fuse a convolution's bias and ReLU, and it has no such pair"
         return None
+
+    def is_too_small(self, batch_size: int) -> bool:
+        """Whether so few images would not win back the time that our ops spend in Python."""
+        if self._on_cpu:
+            return batch_size * self._multiplications < _MIN_MULTIPLICATIONS_CPU
+        return batch_size * max(self._output_values) < _MIN_VALUES_GPU
 
     @property
     def recomputes(self) -> bool:

@@ -7,7 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement, say_slower
+from statm_kernels.adapt.adapter import (
+    PROOF_SAMPLES,
+    Adapter,
+    Call,
+    LeftAloneError,
+    Replacement,
+    may_skip_small_call,
+    say_slower,
+)
 from statm_kernels.adapt.deferred import Scope
 from statm_kernels.adapt.installed import host_class
 from statm_kernels.adapt.mlp_rules import RULES
@@ -17,16 +25,28 @@ from statm_kernels.runtime import compat, paths
 _NOT_IN_AN_MLP = (nn.Conv2d, nn.ConvTranspose2d, nn.RNNCellBase, nn.RNNBase)
 # A decoder's layers run on at least this many rows for each slot.
 _ROWS_PER_SLOT = 4
+# Following the decoder's code takes about a millisecond, which a smaller call does not win back.
+_MIN_MULTIPLICATIONS_CPU = 1 << 25
+_MIN_MULTIPLICATIONS_GPU = 1 << 33
 # For self-attention, cross-attention and the MLP.
 _NORMS_IN_DECODER_BLOCK = 3
 
 
+@dataclass(frozen=True)
 class FoldedMLPDecoder(Replacement):
     """The decoder's own `forward`, on deferred slots that lead it to `mlp_mixture`."""
 
-    summary = "first layer split, slots mixed before the last layer, in chunks"
+    multiplications_per_slot: int
+
+    @property
+    def summary(self) -> str:
+        return "first layer split, and slots mixed before the last layer, in calls large enough to gain"
 
     def __call__(self, module: nn.Module, original: Callable[..., Any], call: Call) -> Any:
+        least = _MIN_MULTIPLICATIONS_CPU if call.tensors()[0].is_cpu else _MIN_MULTIPLICATIONS_GPU
+        if _slot_count(call) * self.multiplications_per_slot < least and may_skip_small_call():
+            paths.note(module, "its own code", "this call has too few slots to gain from the kernel")
+            return original(*call.args, **call.kwargs)
         if any(compat.may_have_hooks(layer) for layer in module.modules() if layer is not module):
             say_slower(module, "a layer inside it may have a hook, which would need each slot's activations")
             return original(*call.args, **call.kwargs)
@@ -72,12 +92,12 @@ class MLPDecoderAdapter(Adapter):
         progress = Progress()
         inner_decoders = [layer for layer in module.modules() if layer is not module and self.resembles(layer)]
         mixed_inside = []
-        rows = [0]
+        rows: dict[nn.Module, int] = {}  # that each linear layer ran on
         for layer in module.modules():
             if layer in inner_decoders:
                 layer.register_forward_hook(lambda *_: mixed_inside.append(progress.is_mixed))
             if isinstance(layer, nn.Linear):
-                layer.register_forward_hook(lambda _, args, output: rows.append(output.shape[:-1].numel()))
+                layer.register_forward_hook(lambda linear, _, output: rows.update({linear: output.shape[:-1].numel()}))
         try:
             _, reason = _follow(module.forward, call, progress)
         except Exception:  # from the user's code
@@ -89,8 +109,9 @@ class MLPDecoderAdapter(Adapter):
         if any(mixed_inside) or (reason is not None and mixed_inside and not progress.has_masks):
             return None
         if reason is None:
-            return FoldedMLPDecoder()
-        if max(rows) >= _ROWS_PER_SLOT * call.tensors()[0].shape[:-1].numel():
+            multiplications = sum(count * x.numel() for linear, count in rows.items() for x in linear.parameters())
+            return FoldedMLPDecoder(multiplications // _slot_count(call))
+        if max(rows.values(), default=0) >= _ROWS_PER_SLOT * _slot_count(call):
             raise LeftAloneError(reason)
         return None
 
@@ -112,6 +133,11 @@ class TransformerDecoderAdapter(Adapter):
         if len(call.tensors()) < 2:
             return None
         raise LeftAloneError("it is a transformer, which decodes all slots together, so there is nothing to fold")
+
+
+def _slot_count(call: Call) -> int:
+    """In all frames. A decoder takes its slots first."""
+    return call.tensors()[0].shape[:-1].numel()
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -2,13 +2,11 @@
 
 The chain is: tile the slots, add positions, linear layers with ReLUs between, split off one channel, softmax that over
 slots, weigh the other channels with it, and sum over slots. Reshapes may come anywhere. The kernel runs at the softmax.
-
-Shapes: F frames, N slots in a frame, S = F * N, D slot size, P patches, C channels.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -18,81 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from statm_kernels.adapt.deferred import Deferral, Deferred, Rule, Term
+from statm_kernels.adapt.mlp_terms import Activations, Masks, Mixture, Network, Slots, Weighted
 from statm_kernels.ops.mlp_mixture.op import mlp_mixture
 from statm_kernels.runtime.layout_cache import autocast_dtype
 
 TermT = TypeVar("TermT", bound=Term)
-
-
-@dataclass
-class Progress:
-    """How far one call has come."""
-
-    has_positions: bool = False
-    has_masks: bool = False
-    is_mixed: bool = False
-
-
-@dataclass
-class Slots(Term):
-    """`value`, broadcast to the deferred tensor's shape."""
-
-    description = "slots"
-    value: Tensor
-    progress: Progress
-
-
-@dataclass(eq=False)
-class _Network:
-    """The layers that each sum of a slot and a position has passed through."""
-
-    slots: Tensor  # [S, D]
-    positions: Tensor  # [P, D]
-    progress: Progress
-    weights: tuple[Tensor, ...] = ()
-    biases: tuple[Tensor | None, ...] = ()
-    is_rectified: bool = False  # whether a ReLU follows the last layer; one follows each of the others
-    has_views: bool = False
-
-    @property
-    def width(self) -> int:
-        return len(self.weights[-1]) if self.weights else self.slots.shape[1]
-
-
-@dataclass
-class Activations(Term):
-    """Some channels of a network's output: a reshape of [S, P, channels]."""
-
-    description = "per-slot activations"
-    network: _Network
-    channels: range
-
-
-@dataclass(eq=False)
-class _Mixture:
-    """What the kernel gave."""
-
-    network: _Network
-    feature_channels: range
-    slot_count: int
-    features: Tensor  # [F, P, C]
-
-
-@dataclass
-class _Masks(Term):
-    """A reshape of [F, N, P]."""
-
-    description = "masks"
-    value: Tensor
-    mixture: _Mixture
-
-
-@dataclass
-class Weighted(Term):
-    """Each slot's features times its mask: a reshape of [F, N, P, C]."""
-
-    description = "masked features"
-    mixture: _Mixture
 
 
 def _term(x: object, kind: type[TermT]) -> TermT | None:
@@ -148,14 +76,14 @@ def _add(x: Tensor, positions: Tensor) -> Deferral | None:
     if not (is_outer_sum and fits and split < x.ndim - 1 and positions.device == x.device):
         return None
     slots.progress.has_positions = True
-    network = _Network(slots.value.reshape(-1, dim), positions.reshape(-1, dim), slots.progress)
+    network = Network(slots.value.reshape(-1, dim), positions.reshape(-1, dim), slots.progress)
     return Deferral(Activations(network, range(dim)), shape, torch.promote_types(x.dtype, positions.dtype))
 
 
 # The layers
 
 
-def _whole_network(x: Tensor) -> _Network | None:
+def _whole_network(x: Tensor) -> Network | None:
     """The network whose output `x` is, with all its channels on the last axis."""
     term = _term(x, Activations)
     return term.network if term and len(term.channels) == term.network.width == x.shape[-1] else None
@@ -212,9 +140,9 @@ def _reshape(func: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Deferral |
     if not isinstance(x, Deferred) or not shape:
         return None
     term = x.term
-    if isinstance(term, _Masks):
+    if isinstance(term, Masks):
         value = func(term.value, *args, **kwargs)
-        return x.node.scope.leaf(value, _Masks(value, term.mixture))
+        return x.node.scope.leaf(value, Masks(value, term.mixture))
     if isinstance(term, Slots):
         if shape[-2:] != x.shape[-2:] or term.value.shape[:-2] != x.shape[:-2]:
             return None
@@ -263,7 +191,7 @@ def _getitem(x: Tensor, index: Any) -> Deferral | Tensor | None:
         return None
     if isinstance(last, int):
         return x.narrow(-1, last % x.shape[-1], 1).squeeze(-1)
-    channels = range(x.shape[-1])[last]
+    channels = range(*last.indices(x.shape[-1]))
     return x.narrow(-1, channels.start, len(channels)) if channels.step == 1 else None
 
 
@@ -294,13 +222,13 @@ def _softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | Non
     masks, features = mlp_mixture(slots, network.positions, weights, biases)
     network.progress.has_masks = True
     masks = masks.contiguous().view(x.shape)
-    return x.node.scope.leaf(masks, _Masks(masks, _Mixture(network, feature_channels, x.shape[dim], features)))
+    return x.node.scope.leaf(masks, Masks(masks, Mixture(network, feature_channels, x.shape[dim], features)))
 
 
 def _mul(x: Tensor, y: Tensor) -> Deferral | None:
-    if _term(x, _Masks) is not None:
+    if _term(x, Masks) is not None:
         x, y = y, x
-    features, masks = _term(x, Activations), _term(y, _Masks)
+    features, masks = _term(x, Activations), _term(y, Masks)
     if features is None or masks is None or y.shape != (*x.shape[:-1], 1) or x.shape[-1] != len(features.channels):
         return None
     mixture = masks.mixture

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement
+from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement, may_skip_small_call
 from statm_kernels.adapt.conv_run import ConvRun, leading_convs
 from statm_kernels.adapt.installed import host_class
 from statm_kernels.ops.convolution.bias_relu import fuses_bias_relu
@@ -174,6 +174,8 @@ def _conv_step(modules: Sequence[nn.Module], x: Tensor) -> _Step:
     run = ConvRun(layers, x)
     if reason := run.why_not_faster():
         return _Step(count, reason=reason)
+    if run.is_too_small(len(x)) and may_skip_small_call():
+        return _Step(count, reason="this call has too few images to gain from the kernels")
     return _Step(count, run, path=_CHUNKED if run.recomputes else _WINOGRAD if x.is_cpu else _FUSED)
 
 

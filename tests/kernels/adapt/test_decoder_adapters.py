@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import FallbackWarning, accelerate
-from statm_kernels.adapt import conv_run, mlp_rules
+from statm_kernels import FallbackWarning, accelerate, explain
+from statm_kernels.adapt import conv_run, decoder_adapters, mlp_rules
 from statm_kernels.runtime import backend
 from tests.support.decoder_hosts import (
     CHANNELS,
@@ -31,6 +31,8 @@ pytestmark = pytest.mark.private_api
 
 @pytest.fixture(autouse=True)
 def kernel_calls(monkeypatch):
+    monkeypatch.setattr(decoder_adapters, "_MIN_MULTIPLICATIONS_CPU", 0)
+    monkeypatch.setattr(decoder_adapters, "_MIN_MULTIPLICATIONS_GPU", 0)
     calls = []
     kernel = mlp_rules.mlp_mixture
     monkeypatch.setattr(mlp_rules, "mlp_mixture", lambda *args: calls.append(args) or kernel(*args))
@@ -92,6 +94,13 @@ def test_fork_runs_on_the_kernel(name, kernel_calls):
         assert len(kernel_calls) == 1
 
 
+def test_tiny_call_runs_the_hosts_code(monkeypatch):
+    monkeypatch.undo()
+    fast, _ = accelerated_copy(fork(), some_slots())
+    assert "too few slots" in str(explain(lambda: fast(some_slots())))
+    assert "folded" in str(explain(lambda: fast(some_slots(600))))
+
+
 def keep_features(self, features, masks):
     self.kept = features
     return PatchDecoder.mix(self, features, masks)
@@ -103,7 +112,21 @@ def hooked_logits(self, logits):
     return logits.softmax(1)
 
 
+def write_after_split(self, decoded):
+    parts = decoded[..., :-1], decoded[..., -1:]
+    decoded.mul_(2)
+    return parts
+
+
+def rectify_after_split(self, decoded):
+    parts = decoded[..., :-1], decoded[..., -1:]
+    decoded.relu_()
+    return parts
+
+
 LOOK_ALIKES = {
+    "write under views": (partial(fork, separate=write_after_split), "mul"),
+    "ReLU under views": (partial(fork, separate=rectify_after_split), "relu"),
     "GELU": (partial(fork, activation=nn.GELU), "gelu"),
     "ReLU6, which never clips here": (partial(fork, activation=nn.ReLU6), "hardtanh"),
     "no activation": (partial(fork, activation=nn.Identity), "linear"),

@@ -18,8 +18,9 @@ pytestmark = pytest.mark.private_api
 
 
 @pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
-    monkeypatch.setattr(conv_run, "_CHUNK_VALUES", 0)
+def _small_calls_count(monkeypatch):
+    for name in ("_CHUNK_VALUES", "_MIN_MULTIPLICATIONS_CPU", "_MIN_VALUES_GPU"):
+        monkeypatch.setattr(conv_run, name, 0)
     torch.manual_seed(0)
 
 
@@ -40,6 +41,13 @@ def test_decoder_runs_on_our_kernels():
     assert_same(fast, model, some_slots(5, 3))
     with torch.no_grad():
         torch.testing.assert_close(fast(some_slots(1, 1)), model(some_slots(1, 1)), atol=1e-4, rtol=0)
+
+
+def test_tiny_call_runs_the_hosts_layers(pair, monkeypatch):
+    monkeypatch.undo()
+    fast, _ = pair
+    assert "too few images" in str(explain(lambda: fast(some_slots(1, 1))))
+    assert "winograd_conv" in str(explain(lambda: fast(some_slots(8, 4))))
 
 
 def test_training_takes_under_half_the_memory(pair):

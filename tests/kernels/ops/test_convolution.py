@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from statm_kernels import use_backend
 from statm_kernels.ops.convolution.bias_relu import OP as BIAS_RELU
-from statm_kernels.ops.convolution.op import doubling_conv
+from statm_kernels.ops.convolution.op import doubling_conv, transposed_conv
 from tests.support.compare import TOLERANCE, assert_agree, evaluate, evaluate_exactly
 from tests.support.image_cases import Convolution, on_triton
 
@@ -15,6 +15,14 @@ def test_doubling_slides_the_kernel_over_an_input_with_zeros_between_its_pixels(
     spread = torch.zeros(2, 3, 8, 10)
     spread[:, :, int(late) :: 2, int(late) :: 2] = x
     torch.testing.assert_close(doubling_conv(x, weight, late=late), functional.conv2d(spread, weight, padding=2))
+
+
+@pytest.mark.parametrize(("kernel_size", "stride"), [(1, 1), (3, 1), (5, 1), (3, 2), (5, 2)])
+def test_transposed_conv_is_torchs(kernel_size, stride):
+    layer = torch.nn.ConvTranspose2d(16, 32, kernel_size, stride, kernel_size // 2, output_padding=stride - 1)
+    x = torch.randn(2, 16, 17, 16)
+    got = transposed_conv(x, layer.weight.transpose(0, 1), layer.bias, relu=True, stride=stride)
+    torch.testing.assert_close(got, layer(x).relu(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.private_api
