@@ -52,7 +52,7 @@ def _activations(rows: Rows, shift: tl.tensor, column: tl.tensor, s: tl.constexp
 @triton.jit
 def _weight_rows(weight: tl.tensor, stride: tl.tensor, column: tl.tensor, s: tl.constexpr) -> tl.tuple:
     """These columns of the weight: a [1, columns] tensor for each output."""
-    rows = ()
+    rows: tl.tuple = ()
     for index in tl.static_range(s.outputs):
         rows += (load_vector(weight + index * stride, column, s.width),)
     return rows
@@ -73,7 +73,7 @@ def forward_kernel(
     """Write `out`, [images, outputs, positions]."""
     image_stride, position_stride, weight_stride = strides
     image, first = _locate(spans, s)
-    columns = ()
+    columns: tl.tuple = ()
     for band in tl.static_range(0, s.width, s.band):
         columns += (band + tl.arange(0, s.band)[None, :],)
     shifts = [load_vector(input_bias, column, s.width) for column in columns]
@@ -83,7 +83,7 @@ def forward_kernel(
     for start in tl.range(first, tl.minimum(first + s.span, positions), s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
         x_rows = Rows(x + image * image_stride + position * position_stride, position < positions)
-        hidden = ()
+        hidden: tl.tuple = ()
         for band in tl.static_range(len(columns)):
             hidden += (_activations(x_rows, shifts[band], columns[band], s),)
         results = tl.zeros((s.tile, s.padded_outputs), tl.float32)
@@ -118,13 +118,13 @@ def backward_kernel(
     image, first = _locate(spans, s)
     # These are summed over a tile's positions only at the end, as that crosses threads.
     grad_input_bias = tl.zeros((s.tile, s.padded_width), tl.float32)
-    grad_weights = [grad_input_bias for _ in weights]
+    grad_weights: tl.tuple = [grad_input_bias for _ in weights]
     for start in tl.range(first, tl.minimum(first + s.span, positions), s.tile, num_stages=s.stages):
         position = start + tl.arange(0, s.tile)[:, None]
         exists = position < positions
         hidden = _activations(Rows(x + image * image_stride + position * position_stride, exists), shift, column, s)
         grad_hidden = tl.zeros((s.tile, s.padded_width), tl.float32)
-        updated = ()
+        updated: tl.tuple = ()
         for index in tl.static_range(s.outputs):
             grad = tl.load(grad_output + (image * s.outputs + index) * positions + position, exists, other=0.0)
             grad_hidden += grad * weights[index]
