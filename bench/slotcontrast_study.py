@@ -29,14 +29,14 @@ SIZE = 168
 SLOTS = 7
 SEEDS = (0, 1, 2)
 PREDICTORS = ("statm", "transformer", "none")
-# Chosen on the training videos. Mirroring would double the backbone's share of the time.
+# Sized for two cores. Mirroring would double the backbone's share of the time.
 RECIPE: dict[str, Any] = {
     "size": SIZE,
     "slots": SLOTS,
     "projection_dim": 128,
     "decoder_dims": [128, 128],
     "batch_size": 8,
-    "steps": 800,
+    "steps": 400,
     "learning_rate": 2e-3,
     "flip": 0,
 }
