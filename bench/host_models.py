@@ -137,11 +137,10 @@ def slot_attention(folder: Path, device: torch.device, scale: int) -> Host:
     """lucidrains' layer alone, at the sizes of its README."""
     _stand_in("lucidrains", folder / "slot-attention/slot_attention")
     model = importlib.import_module("lucidrains.slot_attention").SlotAttention(num_slots=5, dim=512, iters=3)
-    features = torch.randn(8 * scale, 1024, 512, device=device, requires_grad=True)
+    features = torch.randn(8 * scale, 1024, 512, device=device)
 
     def loss(model: nn.Module) -> Tensor:
-        features.grad = None
-        return model(features).square().mean()
+        return model(features.detach().requires_grad_()).square().mean()
 
     return Host(model.to(device), loss, f"{len(features)} images")
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, in_trial, say_slower
+from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, may_skip_small_call, say_slower
 from statm_kernels.adapt.deferred import Scope
 from statm_kernels.adapt.slot_rules import RULES
 from statm_kernels.adapt.slot_terms import Epsilon, Features, Projected, Rounds
 from statm_kernels.layers.slot_rounds import folding_is_cheaper
-from statm_kernels.runtime import backend, paths
+from statm_kernels.runtime import paths
 
 # Following a round's ops takes a fixed time in Python, which the kernel wins back from this many feature values on.
 _MIN_VALUES_PER_ROUND_CPU = 1 << 16
@@ -64,7 +64,7 @@ class FoldedAttention(Replacement):
         return outcome.output
 
     def _is_too_small(self, call: Call) -> bool:
-        if in_trial.get() or backend.requested != "auto":  # a backend that is chosen by name insists
+        if not may_skip_small_call():
             return False
         features = max(call.tensors(), key=Tensor.numel)
         per_round = _MIN_VALUES_PER_ROUND_CPU if features.is_cpu else _MIN_VALUES_PER_ROUND_GPU
