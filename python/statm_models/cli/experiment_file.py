@@ -1,5 +1,6 @@
 """The YAML file that stands for the arguments of `statm train`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,13 @@ class _Loader(yaml.SafeLoader):
         return mapping
 
 
+def _as_meant(value: object) -> object:
+    """As on a command line, where None is null and the shell expands a leading ~."""
+    if not isinstance(value, str):
+        return value
+    return None if value == "None" else os.path.expanduser(value)
+
+
 def read_experiment(path: Path) -> dict[str, Any]:
     """The file's values by name, spelled as in Python. No code in it is run."""
     with existing(path).open("rb") as file:
@@ -38,7 +46,7 @@ def read_experiment(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path}: cannot be read as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path}: must hold lines of NAME: VALUE")
-    named = {str(name).replace("-", "_"): None if value == "None" else value for name, value in values.items()}
+    named = {str(name).replace("-", "_"): _as_meant(value) for name, value in values.items()}
     if len(named) < len(values):
         raise ValueError(f"{path}: gives a name twice, once with - and once with _")
     return named | {"capacity": None} if named.get("capacity") == "all" else named

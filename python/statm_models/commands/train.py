@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,20 +12,29 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from statm_kernels.toolkit import expect_choice, expect_positive
+from statm_kernels.toolkit import expect_positive
 from statm_models.commands.load import load_model
 from statm_models.commands.overrides import Overrides, expect_known, with_keywords
+from statm_models.commands.placement import Placement, placement_of
 from statm_models.commands.recipe import new_recipe, values_of
-from statm_models.commands.starting_point import is_lengthened, recipe_to_resume, resume, starting_point, take_weights
-from statm_models.commands.trainee import trainee_of
-from statm_models.commands.validation import validation_of
+from statm_models.commands.starting_point import (
+    Start,
+    is_lengthened,
+    recipe_to_resume,
+    resume,
+    starting_point,
+    take_weights,
+)
+from statm_models.commands.trainee import Trainee, trainee_of
+from statm_models.commands.validation import has_own_validate, validation_of
 from statm_models.data.user_dataset import UserDataset
+from statm_models.families.record import Preset
 from statm_models.storage.checkpoint import Progress, read_checkpoint
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder
 from statm_models.training.task import Task, TaskContext, Validate
-from statm_models.util.devices import device_named, evaluating, seeded
-from statm_models.util.prefetch import default_workers
+from statm_models.training.task_checks import checked_score
+from statm_models.util.devices import evaluating, seeded
 from statm_models.util.progress import log
 
 if TYPE_CHECKING:
@@ -46,6 +55,34 @@ class Run:
     steps: int
     loss: float | None  # of the last step that this call took
     stop_signal: int  # that ended it early, or 0
+
+
+class _Observers(NamedTuple):
+    loggers: "list[LoggerChoice]"
+    callbacks: "list[Callback]"
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of a call of `train`, checked."""
+
+    trainee: Trainee
+    overrides: Overrides
+    weights: str | None
+    held_out: str | UserDataset | None
+    context: TaskContext
+    folder: RunFolder
+    stored: dict[str, Any] | None  # the folder's `run.json` when the call began, if it held a run
+    placement: Placement
+    accumulate: int
+    checkpoint_every: int
+    observers: _Observers
+
+
+class _Ending(NamedTuple):
+    progress: Progress
+    loss: float | None
+    stop_signal: int
 
 
 def train(
@@ -91,91 +128,173 @@ def train(
     trainee = trainee_of(preset, model, task)
     expect_known(trainee.name, overrides, trainee.preset.config, trainee.preset.settings)
     expect_positive(accumulate=accumulate, checkpoint_every=checkpoint_every)
-    expect_choice("workers", workers or 0, range(1025))
-    loggers = _as_list(logger)
-    if loggers:
-        from statm_models.training.loggers import expect_loggers
-
-        expect_loggers(loggers)
-    rank, ranks, local_ranks = _ranks()
-    target = device_named(device)
-    if target.type == "cuda" and ranks > 1:
-        target = device_named(f"cuda:{os.environ['LOCAL_RANK']}")
-    workers = default_workers(target, local_ranks) if workers is None else workers
+    observers = _observers(logger, callbacks)
+    placement = placement_of(device, workers)
 
     folder = RunFolder(Path(out or Path("runs", trainee.name)))
     stored = folder.stored()
     # Only version 0.1 recorded no digest of the data's content.
     resumes_v0_1 = stored is not None and "content" not in stored
-    source = _source(data)
-    held_out = None if validation_data is None else _source(validation_data)
-    context = TaskContext(
-        trainee.stored_family(), source, Path(cache or folder.cache), target, load_model, resumes_v0_1
+    cache = Path(cache or folder.cache)
+    context = TaskContext(trainee.stored_family(), _source(data), cache, placement.device, load_model, resumes_v0_1)
+    request = _Request(
+        trainee=trainee,
+        overrides=overrides,
+        weights=os.fspath(weights) if weights else None,
+        held_out=None if validation_data is None else _source(validation_data),
+        context=context,
+        folder=folder,
+        stored=stored,
+        placement=placement,
+        accumulate=accumulate,
+        checkpoint_every=checkpoint_every,
+        observers=observers,
     )
-    identity = trainee.identity | {"weights": weights and os.fspath(weights)}
-    identity["validation_data"] = held_out and Path(str(held_out)).name  # so that it may move
+
+    recipe, start = _recipe_and_start(request)
+    with seeded(recipe.settings.seed, placement.device):
+        trained = _model_to_train(request, recipe, start)
+        del start  # a second copy of the weights
+        with _claimed(request):
+            job = trainee.task(trained, recipe.settings, context)
+            ending = _train_to_the_end(request, recipe, job)
+    return _outcome(request, job, ending)
+
+
+def _observers(logger: object, callbacks: object) -> _Observers:
+    loggers = _as_list(logger)
+    if loggers:
+        from statm_models.training.loggers import expect_loggers
+
+        expect_loggers(loggers)
+    return _Observers(loggers, _as_list(callbacks))
+
+
+def _recipe_and_start(request: _Request) -> tuple[Preset, Start | None]:
+    """The run's config and settings, and the weights that a new run starts from."""
+    trainee = request.trainee
     start = None
-    if stored is None:
-        start = starting_point(weights, trainee, overrides) if weights else None
-        recipe = new_recipe(trainee.preset, trainee.task, context, overrides, start and start.config)
+    if request.stored is None:
+        if request.weights:
+            start = starting_point(request.weights, trainee, request.overrides)
+        recipe = new_recipe(trainee.preset, trainee.task, request.context, request.overrides, start and start.config)
     else:
-        folder.expect(identity, stored)
-        recipe = recipe_to_resume(folder, stored, trainee, context, overrides)
-    settings = recipe.settings
-    if settings.batch_size % (ranks * accumulate):
-        raise ValueError(f"batch_size {settings.batch_size} does not divide among {ranks} ranks x {accumulate} parts")
+        request.folder.expect(_call_identity(request), request.stored)
+        recipe = recipe_to_resume(request.folder, request.stored, trainee, request.context, request.overrides)
+    batch_size = recipe.settings.batch_size
+    ranks = request.placement.ranks
+    if batch_size % (ranks * request.accumulate):
+        raise ValueError(f"batch_size {batch_size} does not divide among {ranks} ranks x {request.accumulate} parts")
+    return recipe, start
 
-    with seeded(settings.seed, target):
-        trained = trainee.built(recipe.config)
-        if start is not None:
-            take_weights(trained, start.weights, weights)
-            del start
-        if not trained.training:
-            trained.train()
-        with folder.locked() if rank == 0 else nullcontext():
-            if folder.stored() != stored:
-                raise FileExistsError(f"{folder.path}: another process has just trained there")
-            job = trainee.task(trained, settings, context)
-            identity |= _data_identity(job)
-            folder.expect(identity)
-            progress, optimizer_state = resume(job, folder, fresh=not weights, own_task=task is not None)
-            runs_users_code = task is not None or UserDataset in (type(source), type(held_out))
-            order = Order(job.examples, settings.seed, settings.batch_size, progress.step, accumulate, rank, ranks)
-            order = replace(order, seeds_global_streams=runs_users_code)
-            validate = validation_of(job, trainee.family, held_out, order, workers)
-            job.validates = validate is not None
-            if stored is None and validate not in (None, job.validate):
-                _rehearse(validate, job)
-            lengthens = stored is not None and is_lengthened(job, folder, stored, progress)
-            record = identity | values_of(recipe)
-            if rank == 0:
-                if stored is None or lengthens:
-                    folder.record(record | {"overrides": sorted(overrides)})
-                if progress.step:
-                    folder.update_result(job, progress)
-                _announce(trainee.name, job, progress)
 
-            loss = None
-            stop_signal = 0
-            if not _is_finished(job, progress):
-                # Lightning takes seconds to import, which a refusal need not wait.
-                from statm_models.training.loop import Loop, Plan
+def _model_to_train(request: _Request, recipe: Preset, start: Start | None) -> nn.Module:
+    model = request.trainee.built(recipe.config)
+    if start is not None:
+        take_weights(model, start.weights, request.weights)
+    if not model.training:
+        model.train()
+    return model
 
-                is_ours = model is None and task is None
-                plan = Plan(target, workers, checkpoint_every, loggers, _as_list(callbacks), record, is_ours)
-                loop = Loop(job, order, plan, folder, progress, optimizer_state, validate)
-                del optimizer_state
-                loop.run()
-                progress, loss, stop_signal = loop.progress, loop.loss, int(loop.stop_signal)
 
-    if _is_finished(job, progress):
-        stop_signal = 0
-    # A callback may stop a run early, as EarlyStopping does. Its best model is then its result.
-    has_result = _is_finished(job, progress) or (not stop_signal and bool(progress.scores))
-    if has_result and model is not None and job.validates:
-        trained.load_state_dict(read_checkpoint(folder.result).weights)
+@contextmanager
+def _claimed(request: _Request) -> Iterator[None]:
+    """A context in which the folder is this run's. Rank 0 answers for all, as the others may see what it writes."""
+    if request.placement.rank != 0:
+        yield
+        return
+    with request.folder.locked():
+        if request.folder.stored() != request.stored:
+            raise FileExistsError(f"{request.folder.path}: another process has just trained there")
+        yield
+
+
+def _train_to_the_end(request: _Request, recipe: Preset, task: Task) -> _Ending:
+    """Go on from the newest checkpoint, until the last step or a stop."""
+    trainee = request.trainee
+    folder = request.folder
+    identity = _call_identity(request) | _data_identity(task)
+    folder.expect(identity)
+    progress, optimizer_state = resume(task, folder, fresh=not request.weights, own_task=trainee.has_own_task)
+    order = _order_of(request, task, progress.step)
+    validate = _checked_validation(request, task, order)
+    record = identity | values_of(recipe)
+    _begin(request, task, progress, record)
+    if _is_finished(task, progress):
+        return _Ending(progress, loss=None, stop_signal=0)
+
+    # Lightning takes seconds to import, which a refusal need not wait.
+    from statm_models.training.loop import Loop, Plan
+
+    plan = Plan(
+        device=request.placement.device,
+        workers=request.placement.workers,
+        checkpoint_every=request.checkpoint_every,
+        loggers=request.observers.loggers,
+        callbacks=request.observers.callbacks,
+        hyperparameters=record,
+        must_repeat=trainee.model is None and not trainee.has_own_task,
+        own_task=trainee.has_own_task,
+    )
+    loop = Loop(task, order, plan, folder, progress, optimizer_state, validate)
+    del optimizer_state  # the loop frees it once the optimizer has its copy
+    loop.run()
+    return _Ending(loop.progress, loop.loss, int(loop.stop_signal))
+
+
+def _order_of(request: _Request, task: Task, first_step: int) -> Order:
+    has_dataset = any(isinstance(data, UserDataset) for data in (request.context.data, request.held_out))
+    return Order(
+        examples=task.examples,
+        seed=task.settings.seed,
+        batch_size=task.settings.batch_size,
+        first_step=first_step,
+        accumulate=request.accumulate,
+        rank=request.placement.rank,
+        ranks=request.placement.ranks,
+        seeds_global_streams=has_dataset or request.trainee.has_own_task,
+    )
+
+
+def _checked_validation(request: _Request, task: Task, order: Order) -> Validate | None:
+    """How the run validates, if it does. A mistake in that, or in the callbacks that wait for it, raises here."""
+    family = request.trainee.family
+    validate = validation_of(task, family, request.held_out, order, request.placement.workers)
+    task.validates = validate is not None
+    if request.observers.callbacks:
+        from statm_models.training.callbacks import expect_callbacks
+
+        expect_callbacks(request.observers.callbacks, validates=task.validates)
+    is_familys_own = validate == task.validate and not has_own_validate(task, family)
+    if request.stored is None and validate is not None and not is_familys_own:
+        _rehearse(validate, task)
+    return validate
+
+
+def _begin(request: _Request, task: Task, progress: Progress, record: dict[str, object]) -> None:
+    """Record a new or lengthened run, make up for a result that a kill left unwritten, and say where it starts."""
+    folder = request.folder
+    needs_record = request.stored is None or is_lengthened(task, folder, request.stored, progress)
+    if request.placement.rank != 0:
+        return
+    if needs_record:
+        folder.record(record | {"overrides": sorted(request.overrides)})
+    if progress.step:
+        folder.update_result(task, progress)
+    _announce(request.trainee.name, task, progress)
+
+
+def _outcome(request: _Request, task: Task, ending: _Ending) -> Run:
+    """What `train` returns. The user's model gets the weights of the result."""
+    folder = request.folder
+    progress = ending.progress
+    stop_signal = 0 if _is_finished(task, progress) else ending.stop_signal
+    # A run that a callback stopped has a result too.
+    has_result = not stop_signal and folder.result.exists()
+    if has_result and request.trainee.model is not None and task.validates:
+        task.model.load_state_dict(read_checkpoint(folder.result).weights)
     checkpoint = folder.result if has_result else folder.checkpoint(progress.step)
-    return Run(folder.path, checkpoint, progress.step, job.steps, loss, stop_signal)
+    return Run(folder.path, checkpoint, progress.step, task.steps, ending.loss, stop_signal)
 
 
 def _as_list(one_or_more: Any) -> list:
@@ -194,19 +313,20 @@ def _rehearse(validate: Validate, task: Task) -> None:
     if torch.distributed.is_torchelastic_launched():  # the ranks are not connected yet
         return
     with evaluating(task.model.to(device), device, task.settings.precision):
-        log.info(f"the validation score before training is {validate(device, 0):.4g}")
+        log.info(f"the validation score before training is {checked_score(validate(device, 0), 0):.4g}")
 
 
-class _Ranks(NamedTuple):
-    rank: int  # this process's
-    ranks: int
-    local_ranks: int  # on this node
-
-
-def _ranks() -> _Ranks:
-    if not torch.distributed.is_torchelastic_launched():
-        return _Ranks(rank=0, ranks=1, local_ranks=1)
-    return _Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+def _call_identity(request: _Request) -> dict[str, object]:
+    """The entries of `run.json` by which a resumed run knows its model, task, starting weights and held-out data."""
+    held_out: str | None
+    match request.held_out:
+        case UserDataset() as dataset:
+            held_out = f"{dataset} ({dataset.content})"
+        case str(path):
+            held_out = Path(path).name  # so that it may move
+        case None:
+            held_out = None
+    return request.trainee.identity | {"weights": request.weights, "validation_data": held_out}
 
 
 def _data_identity(task: Task) -> dict[str, object]:

@@ -36,6 +36,11 @@ class Trainee(NamedTuple):
     model: nn.Module | None
     identity: dict[str, object]
 
+    @property
+    def has_own_task(self) -> bool:
+        """Whether the user passed the task."""
+        return self.identity["own_task"] is not None
+
     def built(self, config: Config) -> nn.Module:
         """The model, with that config."""
         if self.model is None:

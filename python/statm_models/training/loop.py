@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from types import FrameType
 from typing import Any, cast
 
@@ -24,10 +25,12 @@ from torch import Tensor
 
 from statm_kernels.toolkit import float32_math
 from statm_models.storage.checkpoint import Progress
+from statm_models.training.callbacks import expect_monitored
 from statm_models.training.loggers import LoggerChoice, loggers_for
 from statm_models.training.order import Order
 from statm_models.training.run_folder import RunFolder, restore_optimizer
 from statm_models.training.task import Batch, Task, Validate
+from statm_models.training.task_checks import checked_losses, checked_score, expect_own_optimizer
 from statm_models.util.devices import evaluating, reseed
 from statm_models.util.prefetch import STOP_SIGNALS, read_ahead
 from statm_models.util.progress import log, progress_bar
@@ -47,6 +50,7 @@ class Plan:
     hyperparameters: Mapping[str, object] = field(default_factory=dict)  # for the loggers
     # Whether an op with no deterministic kernel raises. A user's model may need one, and then gets a warning.
     must_repeat: bool = True
+    own_task: bool = False  # whether the user passed the task
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,13 @@ class _Placed:
     """A batch whose tensors are where its task wants them. DDP would move those that it found in a list or a dict."""
 
     batch: Batch
+
+
+class _KeepsPlacement(DDPStrategy):
+    """Hides each batch from DDP alone, so that callbacks get it as it is."""
+
+    def training_step(self, batch: Batch, part: int) -> Any:
+        return super().training_step(_Placed(batch), part)
 
 
 class Loop(LightningModule):
@@ -79,6 +90,7 @@ class Loop(LightningModule):
         self.loss: float | None = None
         self.stop_signal = 0  # on which all ranks have agreed to stop
         self._received_signal = 0  # by this rank
+        self._stop_requested = False  # by a callback, within the current step
         self._score = validate
         self._saved = progress
         self._optimizer_state = optimizer_state
@@ -101,7 +113,7 @@ class Loop(LightningModule):
                 accelerator=device.type,
                 devices=per_node if ranks > 1 or device.type == "cpu" else [device.index or 0],
                 num_nodes=ranks // per_node,
-                strategy=DDPStrategy(find_unused_parameters=True) if ranks > 1 else "auto",
+                strategy=_KeepsPlacement(find_unused_parameters=True) if ranks > 1 else "auto",
                 # Named, so that Lightning does not take a Slurm job's tasks for ranks.
                 plugins=[TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()],
                 precision="bf16-mixed" if precision == "bfloat16" else "32-true",
@@ -111,9 +123,10 @@ class Loop(LightningModule):
                 logger=loggers_for(self.folder, self.plan.loggers, self.progress.step),
                 log_every_n_steps=self._steps_per_point,
                 callbacks=callbacks,
-                check_val_every_n_epoch=None,  # so that callbacks wait for a validation, and not for an epoch's end
+                # None has callbacks wait for a validation, and not for the end of the one epoch.
+                check_val_every_n_epoch=None if self.task.validates else 1,
                 enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
-                enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+                enable_progress_bar=self._has_users_bar,
                 enable_model_summary=False,
                 default_root_dir=self.folder.path,
             )
@@ -126,8 +139,14 @@ class Loop(LightningModule):
     def _steps_per_point(self) -> int:
         return max(self.task.steps // _POINTS_PER_CURVE, 1)
 
+    @property
+    def _has_users_bar(self) -> bool:
+        return any(isinstance(callback, ProgressBar) for callback in self.plan.callbacks)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self._optimizer = self.task.optimizer()
+        if self.plan.own_task:
+            expect_own_optimizer(self.task, self._optimizer)
         restore_optimizer(self._optimizer, self.model, self._optimizer_state)
         self._optimizer_state = {}
         self._set_learning_rates()
@@ -136,9 +155,13 @@ class Loop(LightningModule):
     def _set_learning_rates(self) -> None:
         """Those of the next step. They are set ahead of it, since that is when callbacks read them."""
         learning_rates = self.task.learning_rates(self.progress.step, self.progress.scores)
-        if len(learning_rates) == 1:
-            learning_rates = [*learning_rates] * len(self._optimizer.param_groups)
-        for group, learning_rate in zip(self._optimizer.param_groups, learning_rates, strict=True):
+        groups = self._optimizer.param_groups
+        if not isinstance(learning_rates, Sequence) or len(learning_rates) not in (1, len(groups)):
+            raise ValueError(
+                f"learning_rates must return a list of one rate, or of one for each of the optimizer's {len(groups)} "
+                f"groups; got {learning_rates!r:.100}"
+            )
+        for group, learning_rate in zip(groups, cycle(learning_rates)):
             group["lr"] = learning_rate
 
     def train_dataloader(self) -> "_Sized":
@@ -146,6 +169,7 @@ class Loop(LightningModule):
         if self.order.rank == 0:
             for logger in self.loggers[1:]:
                 logger.log_hyperparams(dict(self.plan.hyperparameters))
+        if self.order.rank == 0 and not self._has_users_bar:
             self._update_bar = self._stack.enter_context(progress_bar("Training", self.task.steps, self.progress.step))
         # Here, since Lightning calls no later hook if no step is left.
         if self.progress.awaits_validation:
@@ -167,18 +191,21 @@ class Loop(LightningModule):
     def _batches(self, count: int) -> Generator[Batch, None, None]:
         try:
             yield from read_ahead(self.order.batch, count, self.plan.workers, self.plan.device)
-        except (ValueError, OSError):
+        except Exception:
             self._save()  # an unreadable example says nothing against the steps before it
             raise
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> _Placed:
-        return _Placed(self.task.to_device(batch, device))
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return self.task.to_device(batch, device)
 
-    def training_step(self, placed: _Placed, part: int) -> Tensor:
+    def training_step(self, batch: Batch, part: int) -> Tensor:
         reseed(self.order.model_seed(part), self.device)
-        loss, terms = self.task.loss(placed.batch, self.progress.step)
-        self._parts.append({name: x.detach() for name, x in ({"total": loss} | terms).items()})
-        return loss
+        batch = batch.batch if isinstance(batch, _Placed) else batch
+        losses = checked_losses(self.task, self.task.loss(batch, self.progress.step))
+        if self._parts and list(losses) != list(self._parts[0]):
+            raise ValueError(f"the parts of a batch gave different terms: {list(self._parts[0])} and {list(losses)}")
+        self._parts.append({name: x.detach() for name, x in losses.items()})
+        return losses["total"]
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for p in self.model.parameters() if p.grad is not None]
@@ -216,16 +243,26 @@ class Loop(LightningModule):
         *mean_losses, mean_norm, stopping_share = self.trainer.strategy.reduce(packed, reduce_op="mean").tolist()
         return dict(zip(parts[0], mean_losses, strict=True)), mean_norm, stopping_share > 0
 
-    def on_train_batch_end(self, outputs: object, placed: _Placed, part: int) -> None:
+    def on_train_batch_end(self, outputs: object, batch: Batch, part: int) -> None:
+        # A callback's stop waits for the end of the step, so that a resumed run reads no part twice.
+        self._stop_requested |= self.trainer.should_stop
+        self.trainer.should_stop = False
         if (part + 1) % self.order.accumulate:
             return
+        self._end_step(batch)
+        stops = self._stop_requested or self.trainer.should_stop or bool(self.stop_signal)
+        if self.plan.callbacks:  # one may have asked on this rank alone
+            stops = self.trainer.strategy.reduce_boolean_decision(stops, all=False)
+        self.trainer.should_stop = stops
+
+    def _end_step(self, batch: Batch) -> None:
+        """Count the update, and log, save and validate if any of them is due."""
         # Lightning would keep the gradients through the next forward pass, where memory peaks.
         self.model.zero_grad()
         task = self.task
         step = self.progress.step + 1
         validates = task.validates_at(step)
         self.progress = replace(self.progress, step=step, awaits_validation=validates)
-        self.trainer.should_stop |= bool(self.stop_signal)
         milestone = validates or step == task.steps
         self._update_bar(completed=step, description=f"Training, loss {self.loss:.4g}")
         if milestone or step % self._steps_per_point == 0:
@@ -238,22 +275,32 @@ class Loop(LightningModule):
         if validates and not self.stop_signal:
             self._validate()
         if self.order.rank == 0:
-            self._report(placed.batch)
+            self._report(batch)
 
     def on_train_end(self) -> None:
-        self._save()  # a callback may have stopped the run
+        self._save()
+        stopped_by_callback = not self.stop_signal and 0 < self.progress.step < self.task.steps
+        if self.order.rank == 0 and stopped_by_callback and not self.progress.scores:
+            self.folder.write_result(self.task, self.progress)
         self.trainer.strategy.barrier()  # so that every rank can read the result
 
     def _validate(self) -> None:
         assert self._score is not None
         with evaluating(self.model, self.device, self.task.settings.precision):
-            score = self.trainer.strategy.broadcast(self._score(self.device, self.progress.step))
+            score = self._score(self.device, self.progress.step)
+        score = checked_score(self.trainer.strategy.broadcast(score), self.progress.step)
         self.progress = Progress(self.progress.step, [*self.progress.scores, score])
         self._save()
         self._set_learning_rates()
         self._log({"validation": score})
         self._show_callbacks({"validation": score})
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+        # A progress bar would close a bar for the validation, which it never opened.
+        callbacks = [x for x in self.trainer.callbacks if not isinstance(x, ProgressBar)]  # type: ignore[attr-defined]
+        for callback in callbacks:
+            callback.on_validation_epoch_end(self.trainer, self)
+        if self._curves:  # a run that resumes with a validation has none yet
+            expect_monitored(callbacks, self.trainer.callback_metrics)
+        for callback in callbacks:
             callback.on_validation_end(self.trainer, self)
 
     def _save(self) -> None:

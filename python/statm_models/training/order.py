@@ -25,12 +25,13 @@ class Order:
     ranks: int = 1
     has_curriculum: bool = True  # whether to ask the examples for their form at each step
     seeds_global_streams: bool = False  # for a user's code, which is not handed our generator
+    end: int | None = None  # the length of a list that is not endless. Its last batches are short, or have no examples
 
     def positions(self, part: int) -> range:
         """The places in that list of this rank's `part`-th batch since `first_step`."""
         size = self.batch_size // (self.accumulate * self.ranks)
         start = self.first_step * self.batch_size + (part * self.ranks + self.rank) * size
-        return range(start, start + size)
+        return range(start, start + size if self.end is None else min(start + size, self.end))
 
     def batch(self, part: int) -> Batch:
         """Read this rank's `part`-th batch since `first_step`."""

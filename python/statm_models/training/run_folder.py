@@ -103,7 +103,11 @@ class RunFolder:
         else:
             is_result = progress.step == task.steps
         if is_result:
-            write_checkpoint(task.model, self.result, family=task.context.family, progress=progress)
+            self.write_result(task, progress)
+
+    def write_result(self, task: Task, progress: Progress) -> None:
+        """Write the model as it is now, without the optimizer's state."""
+        write_checkpoint(task.model, self.result, family=task.context.family, progress=progress)
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, saved: Mapping[str, Tensor]) -> None:

@@ -107,7 +107,7 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
     # Whether the run validates: as `validate` does, or as the user asked. The best model is then its result.
     validates = False
     # Those of a run that has no preset.
-    default_settings = Settings()
+    default_settings = Settings(max_grad_norm=None)
     # The config's fields that `defaults_for` reads off the data. For these it overrules the starting weights' config.
     set_by_data: tuple[str, ...] = ()
 
@@ -158,7 +158,8 @@ class Task(ABC, Generic[ModelT, ConfigT, SettingsT]):
 
     def optimizer(self) -> torch.optim.Optimizer:
         """A new optimiser. The trainer sets its learning rates before each update."""
-        return torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], fused=True)
+        parameters = [p for p in self.model.parameters() if p.requires_grad]
+        return torch.optim.Adam(parameters, lr=self.settings.learning_rate, fused=True)
 
     def learning_rates(self, step: int, scores: Sequence[float]) -> Sequence[float]:
         """The learning rate of each parameter group. `scores` are those of the validations so far."""

@@ -11,6 +11,7 @@ from torch import nn
 
 import statm_models
 from tests.support.cli import assert_refused, statm, statm_json
+from tests.support.own_task import Fit, Points, StopAt, fit
 
 lightning = pytest.importorskip("lightning.pytorch")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -18,51 +19,6 @@ safetensors = pytest.importorskip("safetensors.torch")
 TINY = "statm_savi_tiny"
 SHAPES = "builtin:shapes"
 SMALL = {"size": 16, "batch_size": 2, "workers": 0, "device": "cpu"}
-
-
-class Points(torch.utils.data.Dataset):
-    """Noisy points on a line, with noise from each global stream."""
-
-    def __init__(self, slope=2.0):
-        self.slope = slope
-
-    def __len__(self):
-        return 16
-
-    def __getitem__(self, index):
-        x = torch.tensor([index / 8 - 1])
-        noise = random.random() + np.random.rand() + torch.rand(1) - 1.5
-        return x, self.slope * x + 0.01 * noise
-
-
-class Fit(statm_models.Task):
-    default_settings = statm_models.Settings(steps=20, batch_size=4, learning_rate=0.1, max_grad_norm=None)
-
-    def loss(self, batch, step):
-        x, y = batch
-        return (self.model(x) - y).square().mean(), {}
-
-
-class StopAt(lightning.Callback):
-    def __init__(self, step):
-        self.step = step
-        self.seen = []
-
-    def on_train_batch_end(self, trainer, *_):
-        self.seen.append((trainer.global_step, trainer.callback_metrics["loss/total"].item()))
-        trainer.should_stop = trainer.global_step == self.step
-
-
-def line():
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.zeros_(model.weight)
-    return model
-
-
-def fit(out, model=None, data=None, task=Fit, **options):
-    model = model or line()
-    options = {"device": "cpu", "workers": 0} | options
-    return model, statm_models.train(data=data or Points(), out=out, model=model, task=task, **options)
 
 
 def test_an_own_model_learns_in_place_and_its_file_holds_its_weights(tmp_path):
@@ -85,7 +41,7 @@ class CountingSGD(torch.optim.SGD):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD, CountingSGD])
 def test_a_stopped_or_lengthened_run_ends_with_the_same_bits(optimizer, tmp_path):
-    task = type("Own", (Fit,), {"optimizer": lambda self: optimizer(self.model.parameters(), lr=1)})
+    task = type("Own", (Fit,), {"optimizer": lambda self: optimizer(self.model.parameters(), lr=0.1)})
     whole, _ = fit(tmp_path / "whole", task=task, steps=12, workers=1)
     _, stopped = fit(tmp_path / "parts", task=task, steps=8, callbacks=StopAt(3))
     assert (stopped.step, stopped.stop_signal, stopped.checkpoint.exists()) == (3, 0, True)
@@ -281,6 +237,13 @@ def test_eval_tells_variants_apart_by_their_training_settings_too(tmp_path):
     table = [line for line in statm(*command).stdout.splitlines() if line.startswith("|")]
     assert [line.split("|")[2].strip() for line in table[2:]] == ["2", "1", "1"]
     assert f"{both['slot_mse']:.4g} +- " in table[2]
+
+
+def test_a_yaml_files_paths_may_start_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text("out: ~/run\nsize: 16\nbatch_size: 2\nsteps: 1")
+    assert statm_json("train", TINY, "--data", SHAPES, "--config", "run.yaml")["folder"] == str(tmp_path / "run")
 
 
 @pytest.mark.gpu
