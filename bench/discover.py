@@ -49,7 +49,7 @@ def score_video(model: Discovery, video: NamedVideo) -> dict[str, float]:
     return {name: scorer.scores().mbo for name, scorer in scorers.items()}
 
 
-def print_scores(data: Path, split: str, config: DiscoveryConfig, device: torch.device) -> None:
+def print_scores(data: Path, split: str | None, config: DiscoveryConfig, device: torch.device) -> None:
     """A Markdown table, with a row for each video and one for their mean."""
     rows: list[dict[str, float]] = []
     with inference(device, "float32"):
@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a data set in DAVIS's layout; with --time, a video")
     parser.add_argument("--time", action="store_true", help="time the command, and score nothing")
-    parser.add_argument("--split", default="val")
+    parser.add_argument("--split", help="by default the validation split")
     parser.add_argument("--slots", type=int, default=DiscoveryConfig.slots)
     parser.add_argument("--backbone", default=DiscoveryConfig.backbone)
     parser.add_argument("--device")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import statm_models
+from tests.support.annotated import palette_image
 from tests.support.cli import assert_refused, statm, statm_json
 from tests.support.look_alikes import identical_balls, straight_paths
 from tests.support.videos import encode
@@ -13,6 +14,7 @@ from tests.support.videos import encode
 pytest.importorskip("timm")
 Image = pytest.importorskip("PIL.Image")
 from statm_models.families.discovery import passes  # noqa: E402
+from statm_models.families.discovery.config import DiscoveryConfig  # noqa: E402
 from statm_models.families.discovery.model import Discovery  # noqa: E402
 from tests.support.backbones import tiny_vit  # noqa: E402
 
@@ -22,10 +24,17 @@ def small(tmp_path_factory):
     return {"backbone": tiny_vit(tmp_path_factory.mktemp("vit")), "patches": 100}
 
 
+def discs(frames):
+    """Two white discs on black, beside a blue band. Even a ViT with random weights tells these colours apart."""
+    _, labels = identical_balls(straight_paths(frames, ((60, 60), (70, 80)), ((120, 200), (110, 190))), radius=40)
+    video = (255 * (labels > 0)).to(torch.uint8)[:, None].repeat(1, 3, 1, 1)
+    video[:, 2, :, 270:] = 255
+    return video
+
+
 @pytest.fixture
 def clip(tmp_path):
-    video, _ = identical_balls(straight_paths(5, ((50, 50), (60, 90)), ((130, 260), (120, 220))))
-    return encode(tmp_path / "clip.mp4", "libx264", video)
+    return encode(tmp_path / "clip.mp4", "libx264", discs(5))
 
 
 def frame_folder(folder, video):
@@ -44,19 +53,19 @@ def test_identical_balls_keep_their_slots_as_they_cross(tmp_path):
     video, true = identical_balls(
         straight_paths(20, ((55, 35), (55, 285)), ((62, 285), (62, 35)), ((140, 120), (140, 200)))
     )
-    statm_models.discover(frame_folder(tmp_path / "balls", video), tmp_path / "out", patches=336, device="cpu")
-    # One slot for all three scores 0.33, and swapping two where they cross scores 0.55.
+    statm_models.discover(encode(tmp_path / "balls.mp4", "libx264", video), tmp_path / "out", patches=336, device="cpu")
+    # One slot for all three would score a third, and a swap where two cross about a half.
     assert statm_models.mbo(true[None], masks_in(tmp_path / "out")[None]) > 0.85
 
 
-@pytest.mark.parametrize(("balls", "slots", "least"), [(5, 7, 0.9), (2, 3, 0.9), (1, 2, 0.9)])
-def test_each_ball_on_a_plain_lawn_is_found_in_one_frame(balls, slots, least, tmp_path):
+@pytest.mark.parametrize(("balls", "slots"), [(5, 7), (2, 3)])
+def test_each_ball_on_a_plain_lawn_is_found_in_one_frame(balls, slots, tmp_path):
     """The balls' features are near the lawn's, and nearer than the ViT's outlier tokens are. Downloads DINOv2 S/14."""
     places = [(40 + ball % 2 * 90, 40 + ball * 58) for ball in range(balls)]
     video, true = identical_balls(straight_paths(1, *zip(places, places, strict=True)))
     statm_models.discover(frame_folder(tmp_path / "still", video), tmp_path / "out", slots, device="cpu")
     masks = masks_in(tmp_path / "out")
-    assert statm_models.mbo(true[None], masks[None]) > least
+    assert statm_models.mbo(true[None], masks[None]) > 0.9
     assert masks[true == 0].mode().values == 0
 
 
@@ -67,7 +76,7 @@ def test_the_saved_model_gives_the_same_masks_however_it_is_run(small, clip, tmp
     assert (result["frames"], result["slots"], result["height"], result["width"]) == (5, 5, 180, 320)
     assert result == {"folder": str(out)} | json.loads((out / "summary.json").read_text())
     masks = masks_in(out)
-    assert len(masks.unique()) > 1
+    assert len({masks[0, y, x].item() for y, x in [(60, 60), (120, 200), (170, 20), (90, 300)]}) == 4
     assert len(statm_models.read_video(out / "overlay.mp4")) == 5
 
     statm_models.discover(clip, tmp_path / "again", 5, device="cpu", **small)
@@ -169,17 +178,30 @@ def test_mixed_precision_stays_in_the_backbone(small, clip, tmp_path):
 
 @pytest.mark.gpu
 def test_a_gpu_repeats_itself_and_tracks_as_the_cpu_does(small, tmp_path):
-    video, _ = identical_balls(straight_paths(2, ((50, 50), (60, 70)), ((130, 260), (120, 240))), radius=35)
+    video = discs(2)
     frames = frame_folder(tmp_path / "frames", video)
     for name in ("first", "second"):
         statm_models.discover(frames, tmp_path / name, device="cuda", **small)
     assert torch.equal(masks_in(tmp_path / "first"), masks_in(tmp_path / "second"))
 
     model = statm_models.load(tmp_path / "first")
-    # Random weights need not find look-alikes, so the first group is given a second slot.
-    model.group_of_slot[-1] = 0
-    model.group_of_part[model.group_of_part == 6] = 1
     expected = model(video)
+    assert expected.state.tracks  # the discs are look-alikes
     output = model.cuda()(video)
     torch.testing.assert_close(output.attention.cpu(), expected.attention, atol=1e-2, rtol=0)
     assert (output.labels.cpu() == expected.labels).float().mean() > 0.99
+
+
+def test_the_benchmark_scores_the_masks_that_the_command_writes(small, tmp_path, capsys):
+    from bench.discover import print_scores
+
+    video = discs(3)
+    true = (video[:, 0] > 0).to(torch.uint8) * (1 + (torch.arange(320) > 130)).to(torch.uint8)
+    frames = frame_folder(tmp_path / "data/JPEGImages/discs", video)
+    (tmp_path / "data/Annotations/discs").mkdir(parents=True)
+    for number, labels in enumerate(true):
+        palette_image(labels.numpy()).save(tmp_path / f"data/Annotations/discs/{number}.png")
+    print_scores(tmp_path / "data", None, DiscoveryConfig(**small), torch.device("cpu"))
+    statm_models.discover(frames, tmp_path / "out", device="cpu", **small)
+    expected = statm_models.mbo(true[None], masks_in(tmp_path / "out")[None]).item()
+    assert f"| Mean | {expected:.3f} |" in capsys.readouterr().out

@@ -37,7 +37,7 @@ class Output(NamedTuple):
     """What the model finds in a frame. From `forward`, each tensor has a leading axis of frames."""
 
     labels: Tensor  # uint8 [height, width], each pixel's slot
-    slots: Tensor  # [N, C], the mean feature of each slot's patches; zeros for a slot with none
+    slots: Tensor  # [N, C], the mean feature under each slot's attention; zeros for an unused slot
     attention: Tensor  # [N, rows, columns], each slot's share of each patch
     state: State
 
@@ -71,8 +71,11 @@ class Discovery(nn.Module):
         """Fit the slots to the features [T, rows, columns, C] of some frames from all over a video."""
         with torch.autocast(features.device.type, enabled=False), torch.autocast("cpu", enabled=False):
             self.centres = kmeans(features.flatten(0, 2), PARTS)
-            masks = (features @ self.centres.T / TEMPERATURE).softmax(dim=3)
-            grouping = group_parts(self.centres.cpu(), masks.cpu(), features.cpu(), self.config.slots)
+            logits = (features @ self.centres.T / TEMPERATURE).cpu()
+            # Flat colours give equal centres. Those that win no patch are in no group, so they must take no share.
+            wins = logits.argmax(dim=3).flatten().bincount(minlength=PARTS)
+            masks = logits.masked_fill(wins == 0, -torch.inf).softmax(dim=3)
+            grouping = group_parts(self.centres.cpu(), masks, features.cpu(), self.config.slots)
         self.group_of_part = grouping.group_of_part.to(features.device)
         self.group_of_slot = grouping.group_of_slot.to(features.device)
         self.min_area = grouping.min_area.to(features.device)

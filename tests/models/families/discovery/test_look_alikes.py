@@ -27,7 +27,13 @@ def test_the_memory_carries_a_hidden_object_past_its_twin():
     found = slots_at(frames)
     assert sorted(found[0]) == [0, 1]
     assert found[-1] == found[0]
-    # With only the last frame to go by, the hidden disc's course is lost.
+
+
+def test_objects_that_cross_behind_a_wall_come_out_with_their_slots():
+    frames = [[] if 8 < step < 22 else [(6, 4 + step), (6, 35 - step)] for step in range(26)]
+    found = slots_at(frames)
+    assert found[-1] == found[0]
+    # With only the last frame to go by, a hidden disc's course is lost.
     assert slots_at(frames, capacity=1)[-1] != found[0]
 
 

@@ -60,3 +60,14 @@ def test_an_ambiguous_patch_goes_to_the_group_that_the_memory_saw_there(tmp_path
     remembered = model.step(pixels, blurred, model.step(pixels, clear, None).state).attention
     assert remembered[0, :, :7].min() > 0.7
     assert remembered[1, :, 13:].min() > 0.7
+
+
+def test_equal_centres_do_not_hide_look_alikes(tmp_path):
+    pytest.importorskip("timm")
+    from tests.support.backbones import tiny_vit
+
+    model = Discovery(DiscoveryConfig(slots=4, backbone=tiny_vit(tmp_path)))
+    kinds = torch.zeros(12, 24, dtype=torch.int64)
+    kinds[2:10, 2:10] = kinds[2:10, 14:22] = 1
+    model.fit(torch.eye(16)[kinds][None])
+    assert model.group_of_slot.tolist() == [0, 1, 1, -1]
