@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from statm_kernels.layers.linear import Linear, is_unmodified_linear
-from statm_kernels.ops.mlp_mixture.op import mlp_mixture, mlp_mixture_loss, mlp_mixture_masks
+from statm_kernels.ops.mlp_mixture.op import is_too_small, mlp_mixture, mlp_mixture_loss, mlp_mixture_masks
 from statm_kernels.ops.mlp_mixture.reference import mlp_mixture_reference
 from statm_kernels.runtime import paths
 from statm_kernels.runtime.backend import REFERENCE_CHOSEN, shortcuts_allowed
@@ -30,8 +30,8 @@ class MLPDecoder(nn.Module):
     """Adds each slot to each patch's learned position, and decodes that with a ReLU MLP into features and a logit.
 
     The softmax of the logits over the slots gives the masks, which mix the slots' features. If a layer has been edited,
-    and under `use_backend("reference")`, it runs just so. Otherwise it folds its first and last layer, and works in
-    chunks.
+    under `use_backend("reference")`, and in a CPU call too small to gain, it runs just so. Otherwise it folds its first
+    and last layer, and works in chunks.
 
     Every method takes `slots`, [..., N, D], and `absent`, bool and broadcastable to [..., N]. That marks slots which
     are copies of their frame's slot 0, as those of absent objects are. They tie with it exactly, and it gets their
@@ -73,7 +73,7 @@ class MLPDecoder(nn.Module):
     def forward(self, slots: Tensor, absent: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The masks, [..., N, P], and the features, [..., P, C]."""
         frames = self._as_frames(slots, absent)
-        weights = self._readable_weights()
+        weights = self._readable_weights(slots)
         if weights is None:
             masks, features = mlp_mixture_reference(frames, self.position, list(self.layers))
         else:
@@ -82,7 +82,7 @@ class MLPDecoder(nn.Module):
 
     def masks(self, slots: Tensor, absent: Tensor | None = None) -> Tensor:
         """The masks alone, [..., N, P]."""
-        weights = self._weights_unless_hooked()
+        weights = self._weights_unless_hooked(slots)
         if weights is None:
             masks, _ = self._call(slots, absent)
             return masks
@@ -120,7 +120,7 @@ class MLPDecoder(nn.Module):
                 error = torch.where(counted[which], error, 0)
             return error.square().sum((0, 1))
 
-        weights = self._weights_unless_hooked()
+        weights = self._weights_unless_hooked(slots)
         if weights is None:
             _, features = self._call(slots, absent)
             by_channel = channel_errors(features.reshape(target.shape), slice(None))
@@ -140,15 +140,15 @@ class MLPDecoder(nn.Module):
             raise ValueError(f"slots must have shape [..., N, D={self.dim}] with N >= 1, got {list(slots.shape)}")
         return _copy_first_slot(slots, absent).reshape(-1, *slots.shape[-2:])
 
-    def _weights_unless_hooked(self) -> _Weights | None:
+    def _weights_unless_hooked(self, slots: Tensor) -> _Weights | None:
         """`_readable_weights`, for the methods that would bypass the hooks around `forward`."""
         if only_hooks_differ(self, MLPDecoder):
             paths.note(self, "through forward", "the decoder is hooked, so it decodes the features of all frames")
             return None
-        return self._readable_weights()
+        return self._readable_weights(slots)
 
-    def _readable_weights(self) -> _Weights | None:
-        """The layers' tensors, or None if the layers have to be called."""
+    def _readable_weights(self, slots: Tensor) -> _Weights | None:
+        """The layers' tensors, or None if the layers are to be called."""
         if not shortcuts_allowed():
             paths.note(self, "layer by layer", REFERENCE_CHOSEN)
             return None
@@ -160,6 +160,9 @@ class MLPDecoder(nn.Module):
                 return None
             weights.weights.append(layer.weight)
             weights.biases.append(layer.bias)
+        if is_too_small(slots, self.position, weights.weights):
+            paths.note(self, "layer by layer", "this call is too small, or its layers too narrow, to gain from chunks")
+            return None
         paths.note(self, "folded, in chunks")
         return weights
 

@@ -99,7 +99,7 @@ class ChunkPasses:
             grad_features = grad_features[chunk.frames, chunk.patches].flatten(0, 1).contiguous()
             if totals.output_weight.wanted:
                 self.matmuls.add_output_weight_grad(totals.output_weight, grad_features, saved.mixed)
-            totals.output_bias.add_sum(grad_features, dims=(0,))
+            totals.last_bias.add_sum(grad_features, dims=(0,), rows=slice(-1))
             grad_mixed = self.matmuls.output_input_grad(grad_features)
             through_features = torch.bmm(grad_mixed[:, None], self._by_patch(x).mT).squeeze(1)
             grad_masks = through_features if grad_masks is None else grad_masks + through_features

@@ -64,7 +64,7 @@ class MlpMixture(torch.autograd.Function):
         folded = Folded.unflatten(tensors)
         frames, slots, _ = folded.slot_terms.shape
         patches = len(folded.position_terms)
-        channels = len(folded.output.weight)
+        channels = len(folded.output_weight)
         masks = folded.slot_terms.new_empty(frames, slots, patches, dtype=call.masks_dtype)
         features = folded.slot_terms.new_empty(frames, patches, channels) if call.with_features else None
 

@@ -30,10 +30,10 @@ class CppMatmuls(TorchMatmuls):
         total.value = sparse_matmul(grad_output, x, a_transposed=True, accumulate_into=total.value)
 
     def output(self, x: Tensor, out: Tensor) -> None:
-        dense.linear(x, self.folded.output.weight, self.folded.output.bias, out=out)
+        dense.linear(x, self.folded.output_weight, self.folded.output_bias, out=out)
 
     def output_input_grad(self, grad_output: Tensor) -> Tensor:
-        return dense.input_grad(grad_output, self.folded.output.weight)
+        return dense.input_grad(grad_output, self.folded.output_weight)
 
     def add_output_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
         total.value = dense.weight_grad(grad_output, x, accumulate_into=total.value)

@@ -29,20 +29,26 @@ class Folded(NamedTuple):
     slot_terms: Tensor  # [F, N, H]
     position_terms: Tensor  # [P, H], with the first layer's bias
     logit_weight: Tensor  # [H]
-    output: Layer  # from H to C
+    output_weight: Tensor  # [C, H]
+    last_bias: Tensor  # [C + 1]. Whole, since joining the gradients of its parts would cost a GPU a launch
     hidden: list[Layer]  # all hidden layers but the first
+
+    @property
+    def output_bias(self) -> Tensor:
+        """[C]."""
+        return self.last_bias[:-1]
 
     def flatten(self) -> list[Tensor]:
         """Autograd follows only a flat list of tensors through a Function."""
-        layers = [tensor for layer in (self.output, *self.hidden) for tensor in layer]
-        return [self.slot_terms, self.position_terms, self.logit_weight, *layers]
+        layers = [tensor for layer in self.hidden for tensor in layer]
+        return [self.slot_terms, self.position_terms, self.logit_weight, self.output_weight, self.last_bias, *layers]
 
     @staticmethod
     def unflatten(tensors: Sequence[Tensor]) -> "Folded":
         """The inverse of `flatten`."""
-        slot_terms, position_terms, logit_weight, *rest = tensors
-        output, *hidden = (Layer(weight, bias) for weight, bias in zip(rest[::2], rest[1::2], strict=True))
-        return Folded(slot_terms, position_terms, logit_weight, output, hidden)
+        slot_terms, position_terms, logit_weight, output_weight, last_bias, *rest = tensors
+        hidden = [Layer(weight, bias) for weight, bias in zip(rest[::2], rest[1::2], strict=True)]
+        return Folded(slot_terms, position_terms, logit_weight, output_weight, last_bias, hidden)
 
 
 def fold(slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Folded:
@@ -53,14 +59,13 @@ def fold(slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Seq
         Layer(weight.to(dtype), slot_terms.new_zeros(weight.shape[0]) if bias is None else bias.to(dtype))
         for weight, bias in zip(weights[1:], biases[1:], strict=True)
     )
-    sizes = [last.weight.shape[0] - 1, 1]
-    output_weight, logit_weight = last.weight.split(sizes)
-    output_bias, _ = last.bias.split(sizes)
+    output_weight, logit_weight = last.weight.split([last.weight.shape[0] - 1, 1])
     return Folded(
         slot_terms=slot_terms,
         position_terms=linear(position, weights[0], biases[0]),
         logit_weight=logit_weight.squeeze(0),
-        output=Layer(output_weight, output_bias),
+        output_weight=output_weight,
+        last_bias=last.bias,
         hidden=hidden,
     )
 
@@ -74,4 +79,4 @@ def mix_folded(folded: Folded, masks_dtype: torch.dtype, with_features: bool) ->
     if not with_features:
         return (masks,)
     mixed = (masks[..., None] * x).sum(dim=1).to(x.dtype)
-    return masks, functional.linear(mixed, folded.output.weight, folded.output.bias)
+    return masks, functional.linear(mixed, folded.output_weight, folded.output_bias)

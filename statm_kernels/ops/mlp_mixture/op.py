@@ -22,6 +22,19 @@ from statm_kernels.runtime.op import any_needs_grad
 # From the features of some frames, [F, P, C], and which frames those are, to the terms of their loss.
 LossTerms = Callable[[Tensor, slice], Tensor]
 
+# On a CPU, plain PyTorch is as fast if all hidden layers are narrower than this, or if it multiplies less often.
+MIN_CPU_WIDTH = 64
+_MIN_CPU_MULTIPLICATIONS = 1 << 25
+
+
+def is_too_small(slots: Tensor, position: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether a call would gain nothing over `mlp_mixture_reference`. A backend that was chosen by name insists."""
+    if not slots.is_cpu or backend.requested != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    rows = slots.shape[:-1].numel() * len(position)
+    is_narrow = all(len(weight) < MIN_CPU_WIDTH for weight in weights[:-1])
+    return is_narrow or rows * sum(weight.numel() for weight in weights) < _MIN_CPU_MULTIPLICATIONS
+
 
 def mlp_mixture(
     slots: Tensor, position: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]

@@ -31,11 +31,11 @@ class TorchMatmuls:
 
     def output(self, x: Tensor, out: Tensor) -> None:
         """Write the output layer's result into `out`."""
-        torch.addmm(self.folded.output.bias, x, self.folded.output.weight.T, out=out)
+        torch.addmm(self.folded.output_bias, x, self.folded.output_weight.T, out=out)
 
     def output_input_grad(self, grad_output: Tensor) -> Tensor:
         """The gradient of the output layer's input."""
-        return grad_output @ self.folded.output.weight
+        return grad_output @ self.folded.output_weight
 
     def add_output_weight_grad(self, total: Total, grad_output: Tensor, x: Tensor) -> None:
         """Add `grad_output.T @ x` to `total`."""

@@ -29,7 +29,12 @@ class Total:
 
     def add_sum(self, x: Tensor, dims: tuple[int, ...], rows: slice = slice(None)) -> None:
         """Add the sum of `x` over `dims`, if this gradient is wanted."""
-        if self.wanted:
+        if not self.wanted:
+            return
+        is_partial = len(range(len(self._like))[rows]) < len(self._like)
+        if self.value is None and is_partial and x.dtype == self._dtype:  # one launch less than adding to zeros
+            torch.sum(x, dims, out=self.result()[rows])
+        else:
             self.add(x.sum(dims), rows)
 
     def result(self) -> Tensor:
@@ -44,7 +49,7 @@ class Totals:
 
     def __init__(self, tensors: Sequence[Tensor], wanted: Sequence[bool], chunk_count: int) -> None:
         self._all = [Total(x, is_wanted, chunk_count > 1) for x, is_wanted in zip(tensors, wanted, strict=True)]
-        self.slot_terms, self.position_terms, self.logit_weight, self.output_weight, self.output_bias = self._all[:5]
+        self.slot_terms, self.position_terms, self.logit_weight, self.output_weight, self.last_bias = self._all[:5]
         self.hidden_weights = self._all[5::2]
         self.hidden_biases = self._all[6::2]
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import MLPDecoder, use_backend
+from statm_kernels import MLPDecoder, explain, use_backend
 from statm_kernels.diagnostics.machine import peak_bytes
-from statm_kernels.ops.mlp_mixture import chunks
+from statm_kernels.ops.mlp_mixture import chunks, op
 from tests.support.compare import assert_agree
 
 DIM, PATCHES, CHANNELS, SLOTS = 6, 7, 5, 3
@@ -19,6 +19,8 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     """A frame of the decoders here takes several chunks on a CPU, and a batch does on a GPU."""
+    monkeypatch.setattr(op, "MIN_CPU_WIDTH", 0)
+    monkeypatch.setattr(op, "_MIN_CPU_MULTIPLICATIONS", 0)
     monkeypatch.setattr(chunks, "_GPU_VALUES", 4000)
     monkeypatch.setattr(chunks, "_CPU_VALUES_PER_THREAD", 600 // max(2, torch.get_num_threads()))
 
@@ -80,6 +82,21 @@ def test_the_reference_is_an_mlp_on_each_slot_and_position():
 def test_losses_and_gradients_match_float64(device, loss, hidden):
     case = make(hidden, device=device)
     assert_agree(results(loss, *case), exact_results(loss, *case), 1e-5)
+
+
+@pytest.mark.private_api
+@EVERY_LOSS
+@pytest.mark.parametrize(("width", "frames", "is_chunked"), [(64, 2, False), (63, 400, False), (64, 400, True)])
+def test_a_cpu_works_in_chunks_only_where_that_gains(loss, width, frames, is_chunked, monkeypatch):
+    monkeypatch.undo()
+    case = make((width, width), leading=(frames,))
+
+    def runs_chunks():
+        return "mlp_mixture" in str(explain(lambda: loss(*case)))
+
+    assert runs_chunks() == is_chunked
+    assert use_backend("cpp")(runs_chunks)()
+    torch.testing.assert_close(loss(*case).double(), exact_results(loss, *case)["loss"], rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (5,), (0,), (2, 0)], ids=str)
