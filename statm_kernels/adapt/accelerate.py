@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from statm_kernels.adapt.adapter import Adapter
-from statm_kernels.adapt.decoder_adapters import MLPDecoderAdapter, TransformerDecoderAdapter
+from statm_kernels.adapt.decoder_adapters.conv import ConvDecoderAdapter
+from statm_kernels.adapt.decoder_adapters.mlp import MLPDecoderAdapter
+from statm_kernels.adapt.decoder_adapters.transformer import TransformerDecoderAdapter
 from statm_kernels.adapt.installed import Verdict, acceleration_of, host_class, install, uninstall, untried
 from statm_kernels.adapt.report import Entry, Report
 from statm_kernels.adapt.sequential import ConvStackAdapter, LinearStackAdapter
@@ -24,6 +26,7 @@ ADAPTERS: tuple[Adapter, ...] = (
     MLPDecoderAdapter(cuts_slots=False),
     TransformerDecoderAdapter(),
     ConvStackAdapter(),
+    ConvDecoderAdapter(),
     LinearStackAdapter(),
 )
 

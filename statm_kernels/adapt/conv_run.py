@@ -7,13 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from statm_kernels.adapt.deferred import is_plain
+from statm_kernels.ops.convolution.bias_relu import fuses_bias_relu
 from statm_kernels.ops.convolution.op import CHANNEL_STEP, TILED_SIDE, conv, transposed_conv
 from statm_kernels.ops.readout.op import MAX_OUTPUTS, MAX_WIDTH, rectified_readout
+from statm_kernels.runtime import backend
 from statm_kernels.runtime.op import any_needs_grad
 from statm_kernels.runtime.unmodified import is_unmodified
 
@@ -25,11 +29,24 @@ _WIDE_CHANNELS = 64
 _MIN_MULTIPLICATIONS_CPU = 1 << 24
 _MIN_VALUES_GPU = 1 << 23
 # A decoder's output is at least this many times smaller than its largest activation.
-_NARROWING = 4
+NARROWING = 4
 # The values of a chunk's largest activation, for each thread: eight slots of 64 channels at 64 x 64.
 _CHUNK_VALUES = 8 << 18
 # Each chunk transforms the weights again, which fewer images than this do not pay for.
 _MIN_CHUNK_SIZE = 6
+
+Sides = int | Sequence[int]
+
+
+class ConvOptions(NamedTuple):
+    """Those of a convolution, under the names that `nn.Conv2d` gives them."""
+
+    stride: Sides
+    padding: Sides | str
+    dilation: Sides
+    groups: int
+    transposed: bool = False
+    output_padding: Sides = 0
 
 
 @dataclass
@@ -71,7 +88,7 @@ def leading_convs(modules: Sequence[nn.Module]) -> tuple[list[ConvLayer], int]:
     """The convolutions with which `modules` begin, and how many of the modules they stand for."""
     layers: list[ConvLayer] = []
     for count, module in enumerate(modules):
-        if layer := _as_conv_layer(module):
+        if layer := _from_module(module):
             layers.append(layer)
         elif not (layers and type(module) in _ANY_LAYOUT and is_unmodified(module, type(module))):
             return layers, count
@@ -87,6 +104,7 @@ class ConvRun:
 
     def __init__(self, layers: Sequence[ConvLayer], x: Tensor) -> None:
         self._layers = layers
+        self.batch_size = len(x)
         self._on_cpu = x.is_cpu
         self._input_values = x.shape[1:].numel()
         self._output_values = []  # of one image, after each layer
@@ -107,17 +125,25 @@ class ConvRun:
         if self._on_cpu:
             if not any(self._gains):
                 return "torch is as fast as our CPU kernel at these convolutions' sizes"
-        elif not (self._narrows and _NARROWING * self._input_values <= max(self._output_values)):
+        elif not (self._narrows and NARROWING * self._input_values <= max(self._output_values)):
             return "on a GPU, copying its images to channels-last and back would move more bytes than fusing saves"
         elif not any(layer.relu and layer.bias is not None for layer in self._layers):
             return "on a GPU we fuse a convolution's bias and ReLU, and it has no such pair"
         return None
 
-    def is_too_small(self, batch_size: int) -> bool:
-        """Whether so few images would not win back the time that our ops spend in Python."""
+    @property
+    def min_batch_size(self) -> int:
+        """Fewer images would not win back the time that our ops spend in Python."""
         if self._on_cpu:
-            return batch_size * self._multiplications < _MIN_MULTIPLICATIONS_CPU
-        return batch_size * max(self._output_values) < _MIN_VALUES_GPU
+            return math.ceil(_MIN_MULTIPLICATIONS_CPU / self._multiplications)
+        return math.ceil(_MIN_VALUES_GPU / max(self._output_values))
+
+    @property
+    def path(self) -> str:
+        """What runs, for the report and for `explain`."""
+        if self.recomputes:
+            return "Winograd kernels, in chunks that the backward pass recomputes"
+        return "Winograd kernels" if self._on_cpu else "channels-last, with fused bias and ReLU"
 
     @property
     def recomputes(self) -> bool:
@@ -144,7 +170,7 @@ class ConvRun:
 
     @property
     def _narrows(self) -> bool:
-        return _NARROWING * self._output_values[-1] <= max(self._output_values)
+        return NARROWING * self._output_values[-1] <= max(self._output_values)
 
     def _run(self, x: Tensor, memory_format: torch.memory_format) -> Tensor:
         *layers, last = self._layers
@@ -169,23 +195,48 @@ class ConvRun:
         return x
 
 
-def _as_conv_layer(module: nn.Module) -> ConvLayer | None:
-    """None unless `module` is an unmodified square convolution whose zero padding keeps or doubles each side."""
+def why_no_kernels(x: object) -> str | None:
+    """What keeps our convolutions and our matmul from taking `x`, if anything."""
+    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.numel() == 0:
+        return "its input is empty, or no plain tensor"
+    # Only a proof gets here under the reference backend, and it has to see the same rearrangement.
+    if not backend.shortcuts_allowed():
+        return None
+    if not x.is_cpu:
+        return None if fuses_bias_relu(x) else f"we have no kernels for {x.dtype} on {x.device.type}"
+    if not (backend.prefers_own_matmul(x) and backend.runs_cpu_kernels(x)):
+        return "our CPU kernels are faster only in float32 without autocast, and with vector instructions"
+    return None
+
+
+def as_conv_layer(weight: Tensor, bias: Tensor | None, options: ConvOptions) -> ConvLayer | None:
+    """None unless this is a dense, square convolution whose zero padding keeps or doubles each side."""
+    if not is_plain(weight) or weight.ndim != 4:
+        return None
+    kernel_size = weight.shape[2]
+    is_dense = options.groups == 1 and _both_are(options.dilation, 1)
+    is_centred = kernel_size % 2 == 1 and (options.padding == "same" or _both_are(options.padding, kernel_size // 2))
+    if not (is_dense and is_centred and weight.shape[3] == kernel_size):
+        return None
+    if not options.transposed:
+        return ConvLayer(weight, bias, transposed=False, stride=1) if _both_are(options.stride, 1) else None
+    for stride in (1, 2):
+        if _both_are(options.stride, stride) and _both_are(options.output_padding, stride - 1):
+            return ConvLayer(weight.transpose(0, 1), bias, transposed=True, stride=stride)
+    return None
+
+
+def _both_are(sides: Sides | str, size: int) -> bool:
+    return sides in (size, (size, size), [size, size])
+
+
+def _from_module(module: nn.Module) -> ConvLayer | None:
     if not (isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and type(module) in (nn.Conv2d, nn.ConvTranspose2d)):
         return None
-    if not is_unmodified(module, type(module)) or type(module.weight) not in (Tensor, nn.Parameter):
+    if not is_unmodified(module, type(module)) or module.padding_mode != "zeros":
         return None
-    kernel_size = module.weight.shape[2]
-    is_dense = module.groups == 1 and module.dilation == (1, 1) and module.padding_mode == "zeros"
-    is_centred = kernel_size % 2 == 1 and module.padding in ("same", (kernel_size // 2, kernel_size // 2))
-    if not (is_dense and is_centred and module.weight.shape[3] == kernel_size):
-        return None
-    if type(module) is nn.Conv2d:
-        return ConvLayer(module.weight, module.bias, transposed=False, stride=1) if module.stride == (1, 1) else None
-    for stride in (1, 2):
-        if module.stride == (stride, stride) and module.output_padding == (stride - 1, stride - 1):
-            return ConvLayer(module.weight.transpose(0, 1), module.bias, transposed=True, stride=stride)
-    return None
+    options = ConvOptions(**{name: getattr(module, name) for name in ConvOptions._fields})
+    return as_conv_layer(module.weight, module.bias, options)
 
 
 def _fuses_with_readout(hidden: ConvLayer, last: ConvLayer) -> bool:

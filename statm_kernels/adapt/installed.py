@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from statm_kernels.adapt.adapter import Adapter, Call, LeftAloneError, Replacement, say_slower
+from statm_kernels.adapt.deferred import is_plain
 from statm_kernels.adapt.proof import disposable_copy, isolated, prove
 from statm_kernels.adapt.signature import STATE_ATTRIBUTE, Signature, signature_of
 from statm_kernels.layers.clip_state import clip_states
@@ -178,7 +179,7 @@ def _new_subclass(host: type[nn.Module]) -> type[nn.Module]:
 
 def _is_plain_eager(call: Call) -> bool:
     tensors = call.tensors()
-    are_plain = all(type(x) in (Tensor, nn.Parameter) and not x.is_meta and x.numel() > 0 for x in tensors)
+    are_plain = all(is_plain(x) and not x.is_meta and x.numel() > 0 for x in tensors)
     return (
         bool(tensors) and are_plain and shortcuts_allowed() and not (torch.jit.is_tracing() or compat.is_transformed())
     )
@@ -187,6 +188,21 @@ def _is_plain_eager(call: Call) -> bool:
 def host_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before it was accelerated, if it was."""
     return module.host_class if isinstance(module, Accelerated) else type(module)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a container such as `nn.ModuleList`."""
+    return host_class(module).forward is not nn.Module.forward
+
+
+def is_sequential(module: nn.Module) -> bool:
+    """Whether its own code is that of `nn.Sequential`."""
+    return host_class(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
+
+
+def has_hooks_inside(module: nn.Module) -> bool:
+    """Whether a layer inside it may have a forward or a backward hook."""
+    return any(compat.may_have_hooks(layer) for layer in module.modules() if layer is not module)
 
 
 def acceleration_of(module: nn.Module) -> Acceleration | None:

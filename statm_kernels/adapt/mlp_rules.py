@@ -1,4 +1,4 @@
-"""Follows a host's own code from its slots to `mlp_mixture`, op by op; see `deferred.py`.
+"""Follows a host's own code from its slots to `mlp_mixture`, op by op; see `deferred/`.
 
 The chain is: tile the slots, add positions, linear layers with ReLUs between, split off one channel, softmax that over
 slots, weigh the other channels with it, and sum over slots. Reshapes may come anywhere. The kernel runs at the softmax.
@@ -12,10 +12,10 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.adapt.deferred import Deferral, Deferred, Rule, Term
+from statm_kernels.adapt.deferred import Deferral, Deferred, Rule, Term, is_plain, rectify_in_place
 from statm_kernels.adapt.mlp_terms import Activations, Masks, Mixture, Network, Slots, Weighted
 from statm_kernels.ops.mlp_mixture.op import mlp_mixture
 from statm_kernels.runtime.layout_cache import autocast_dtype
@@ -25,10 +25,6 @@ TermT = TypeVar("TermT", bound=Term)
 
 def _term(x: object, kind: type[TermT]) -> TermT | None:
     return x.term if isinstance(x, Deferred) and isinstance(x.term, kind) else None
-
-
-def _is_plain(x: object) -> bool:
-    return type(x) in (Tensor, nn.Parameter)
 
 
 def _shape_after(func: Callable, x: Tensor, *args: Any, **kwargs: Any) -> torch.Size | None:
@@ -64,7 +60,7 @@ def _add(x: Tensor, positions: Tensor) -> Deferral | None:
     if isinstance(positions, Deferred):
         x, positions = positions, x
     slots = _term(x, Slots)
-    if slots is None or not _is_plain(positions) or not 2 <= positions.ndim <= x.ndim:
+    if slots is None or not is_plain(positions) or not 2 <= positions.ndim <= x.ndim:
         return None
     position_shape = (1,) * (x.ndim - positions.ndim) + positions.shape
     # The slots have the leading axes to themselves, and the positions the others but the last.
@@ -95,9 +91,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Deferral |
         return _on_slots(functional.linear, x, weight, bias)
     if network.weights and not network.is_rectified:
         return None
-    if not _is_plain(weight) or weight.shape[1:] != x.shape[-1:]:
+    if not is_plain(weight) or weight.shape[1:] != x.shape[-1:]:
         return None
-    if bias is not None and not (_is_plain(bias) and bias.shape == weight.shape[:1]):
+    if bias is not None and not (is_plain(bias) and bias.shape == weight.shape[:1]):
         return None
     dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
     weights, biases = (*network.weights, weight), (*network.biases, bias)
@@ -111,16 +107,10 @@ def _relu(x: Tensor, inplace: bool = False) -> Deferral | Tensor | None:
         return _on_slots(functional.relu, x, inplace=inplace)
     if not network.weights or (inplace and network.has_views):
         return None
-    if not inplace:
-        rectified_network = replace(network, is_rectified=True, has_views=False)
-        return Deferral(Activations(rectified_network, range(network.width)), x.shape, x.dtype)
-    rectified = functional.relu(x)
+    rectified_network = replace(network, is_rectified=True, has_views=False)
+    rectified = Deferral(Activations(rectified_network, range(network.width)), x.shape, x.dtype)
     assert isinstance(x, Deferred)
-    assert isinstance(rectified, Deferred)
-    if x.node.value is not None:  # something may hold a view of it
-        return None
-    x.node = rectified.node
-    return rectified
+    return rectify_in_place(x, rectified) if inplace else rectified
 
 
 def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
@@ -198,7 +188,7 @@ def _getitem(x: Tensor, index: Any) -> Deferral | Tensor | None:
 # The mixture
 
 
-def _softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Deferred | None:
+def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None, *, _stacklevel: int = 3) -> Deferred | None:
     logits = _term(x, Activations)
     if logits is None or len(logits.channels) != 1 or dtype is not None or not -x.ndim <= dim < x.ndim:
         return None
@@ -221,6 +211,7 @@ def _softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | Non
     slots = network.slots.unflatten(0, (-1, x.shape[dim]))
     masks, features = mlp_mixture(slots, network.positions, weights, biases)
     network.progress.has_masks = True
+    network.progress.hidden_width = max(len(weight) for weight in weights[:-1])
     masks = masks.contiguous().view(x.shape)
     return x.node.scope.leaf(masks, Masks(masks, Mixture(network, feature_channels, x.shape[dim], features)))
 

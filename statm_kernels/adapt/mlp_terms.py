@@ -17,6 +17,7 @@ class Progress:
     has_positions: bool = False
     has_masks: bool = False
     is_mixed: bool = False
+    hidden_width: int = 0  # of the widest hidden layer, once there are masks
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from statm_kernels.adapt.adapter import Call, LeftAloneError, Replacement, in_trial
+from statm_kernels.adapt.deferred import hidden_from_checkpoints
 from statm_kernels.adapt.signature import BOOKKEEPING
 from statm_kernels.adapt.snapshot import random_streams_kept
 from statm_kernels.runtime import compat, paths
@@ -55,7 +56,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         if (dtype := autocast_dtype(device.type)) is not None:
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         if compat.may_have_saved_tensor_hooks():  # a checkpoint around the user's call counts what is saved
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+            stack.enter_context(hidden_from_checkpoints())
         yield
 
 
@@ -102,14 +103,16 @@ def _tolerance_of(call: Call) -> _Tolerance:
 
 
 def _perturbed(module: nn.Module) -> nn.Module:
-    """A copy with noise on its parameters, all of which need gradients."""
+    """A copy with noise on its parameters, all of which need gradients. Signs stay, as a deviation's has to."""
     module = disposable_copy(module)
     generator = torch.Generator().manual_seed(0)
     for parameter in module.parameters():
         if parameter.is_floating_point():
-            size = parameter.detach().float().square().mean().sqrt()
+            value = parameter.detach()
+            size = value.float().square().mean().sqrt()
             size = torch.where(size > 0, size, _PERTURBATION)
-            parameter.detach().add_(_noise_like(parameter, generator) * size, alpha=_PERTURBATION)
+            noisy = value + _PERTURBATION * size * _noise_like(value, generator)
+            value.copy_(noisy.copysign(value))
             parameter.requires_grad_()
     return module
 

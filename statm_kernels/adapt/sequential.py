@@ -6,18 +6,15 @@ The layers are read anew at each call, and one that is unknown, hooked or wrappe
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from statm_kernels.adapt.adapter import PROOF_SAMPLES, Adapter, Call, LeftAloneError, Replacement, may_skip_small_call
-from statm_kernels.adapt.conv_run import ConvRun, leading_convs
-from statm_kernels.adapt.installed import host_class
-from statm_kernels.ops.convolution.bias_relu import fuses_bias_relu
+from statm_kernels.adapt.conv_run import ConvRun, leading_convs, why_no_kernels
+from statm_kernels.adapt.installed import host_class, is_sequential
 from statm_kernels.ops.linear.op import linear
-from statm_kernels.runtime import backend, paths
+from statm_kernels.runtime import paths
 from statm_kernels.runtime.unmodified import is_unmodified
 
 # Below this many multiplications, our matmul saves less time than it takes to get there.
@@ -25,9 +22,6 @@ _LARGE_MATMUL = 1 << 22
 # So many rows of a linear layer's input show whether it is that large.
 _PROOF_ROWS = 256
 
-_CHUNKED = "Winograd kernels, in chunks that the backward pass recomputes"
-_WINOGRAD = "Winograd kernels"
-_FUSED = "channels-last, with fused bias and ReLU"
 _MATMUL = "our CPU matmul"
 
 
@@ -84,17 +78,7 @@ class ConvStackAdapter(_SequentialAdapter):
     kind = "convolutions"
 
     def resembles(self, module: nn.Module) -> bool:
-        if _is_sequential(module):
-            return any(isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) for layer in _layers(module))
-        lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
-        own_layers = chain(module.children(), *lists)
-        is_decoder = sum(isinstance(layer, nn.ConvTranspose2d) for layer in own_layers) > 1
-        return is_decoder and host_class(module).forward is not nn.Module.forward
-
-    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
-        if not _is_sequential(module):
-            raise LeftAloneError("it calls its convolutions one by one; we take those in an nn.Sequential")
-        return super().propose(module, call)
+        return is_sequential(module) and any(isinstance(x, nn.Conv2d | nn.ConvTranspose2d) for x in _layers(module))
 
     def _explain(self, steps: list[_Step]) -> None:
         raise LeftAloneError("; ".join(dict.fromkeys(step.reason for step in steps if step.reason)))
@@ -107,7 +91,7 @@ class LinearStackAdapter(_SequentialAdapter):
     is_distinctive = False
 
     def resembles(self, module: nn.Module) -> bool:
-        if not _is_sequential(module) or ConvStackAdapter().resembles(module):
+        if not is_sequential(module) or ConvStackAdapter().resembles(module):
             return False
         return any(type(layer) is nn.Linear and layer.weight.is_cpu for layer in _layers(module))
 
@@ -116,10 +100,6 @@ class LinearStackAdapter(_SequentialAdapter):
             return x[: max(PROOF_SAMPLES, math.ceil(_PROOF_ROWS / max(x.shape[1:-1].numel(), 1)))] if x.ndim > 1 else x
 
         return call.map_tensors(first_rows)
-
-
-def _is_sequential(module: nn.Module) -> bool:
-    return host_class(module).forward is nn.Sequential.forward and "forward" not in module.__dict__
 
 
 def _layers(sequential: nn.Module) -> Iterator[nn.Module]:
@@ -147,22 +127,9 @@ def _next_step(modules: Sequence[nn.Module], x: Any) -> _Step:
     first = modules[0]
     if not isinstance(first, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
         return _Step(1)
-    if reason := _why_no_kernels(x):
+    if reason := why_no_kernels(x):
         return _Step(1, reason=reason)
     return _linear_step(first, modules[1:], x) if isinstance(first, nn.Linear) else _conv_step(modules, x)
-
-
-def _why_no_kernels(x: Any) -> str | None:
-    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.numel() == 0:
-        return "its input is empty, or no plain tensor"
-    # Only a proof gets here under the reference backend, and it has to see the same rearrangement.
-    if not backend.shortcuts_allowed():
-        return None
-    if not x.is_cpu:
-        return None if fuses_bias_relu(x) else f"we have no kernels for {x.dtype} on {x.device.type}"
-    if not (backend.prefers_own_matmul(x) and backend.runs_cpu_kernels(x)):
-        return "our CPU kernels are faster only in float32 without autocast, and with vector instructions"
-    return None
 
 
 def _conv_step(modules: Sequence[nn.Module], x: Tensor) -> _Step:
@@ -174,9 +141,9 @@ def _conv_step(modules: Sequence[nn.Module], x: Tensor) -> _Step:
     run = ConvRun(layers, x)
     if reason := run.why_not_faster():
         return _Step(count, reason=reason)
-    if run.is_too_small(len(x)) and may_skip_small_call():
+    if run.batch_size < run.min_batch_size and may_skip_small_call():
         return _Step(count, reason="this call has too few images to gain from the kernels")
-    return _Step(count, run, path=_CHUNKED if run.recomputes else _WINOGRAD if x.is_cpu else _FUSED)
+    return _Step(count, run, path=run.path)
 
 
 def _linear_step(layer: nn.Linear, later: Sequence[nn.Module], x: Tensor) -> _Step:

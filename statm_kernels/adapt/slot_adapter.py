@@ -4,7 +4,6 @@ The module's own `forward` still runs, so its loop, GRU, sampling and outputs ar
 take its features are given deferred tensors, which `slot_rules` follows from there to the weighted mean.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class _Outcome(NamedTuple):
 
     output: Any
     rounds: Rounds
-    obstacle: str | None  # why keys or values were formed after all
+    reason: str | None  # why keys or values were formed after all
 
 
 @dataclass(frozen=True)
@@ -57,10 +56,10 @@ class FoldedAttention(Replacement):
             paths.note(module, "its own code", "this call has too few features to gain from the kernel")
             return original(*call.args, **call.kwargs)
         outcome = self.run(module, original, call)
-        if outcome.obstacle is None:
+        if outcome.reason is None:
             paths.note(module, "folded")
         else:
-            say_slower(module, outcome.obstacle)
+            say_slower(module, outcome.reason)
         return outcome.output
 
     def _is_too_small(self, call: Call) -> bool:
@@ -73,26 +72,18 @@ class FoldedAttention(Replacement):
     def run(self, module: nn.Module, original: Callable[..., Any], call: Call) -> _Outcome:
         """Call `original`, and see how far the kernel got."""
         rounds = Rounds(self.needs_masks, self.epsilon)
-        scope = Scope(RULES, call.tensors()[0].device)
-        thread = threading.get_ident()
         sources: dict[int, Features] = {}
 
-        def defer_features(layer: nn.Module, args: tuple) -> tuple | None:
-            x = args[0] if args else None
-            # DataParallel's replicas share their hooks.
-            if threading.get_ident() != thread or type(x) is not Tensor or x.ndim < 3 or x.device != scope.device:
-                return None
-            features = sources.setdefault(id(x), Features(x, rounds))
-            return scope.leaf(x, Projected(features)), *args[1:]
+        def as_features(x: Tensor) -> Projected | None:
+            return Projected(sources.setdefault(id(x), Features(x, rounds))) if x.ndim >= 3 else None
 
-        with scope, ExitStack() as hooks:
-            for name in self.entries:
-                hooks.enter_context(module.get_submodule(name).register_forward_pre_hook(defer_features))
+        entries = map(module.get_submodule, self.entries)
+        with Scope(RULES, call.tensors()[0].device) as scope, scope.deferring_inputs(entries, as_features):
             output = original(*call.args, **call.kwargs)
         for term, cause in scope.computed:
             if isinstance(term, Projected) and term.projection is not None:
                 return _Outcome(output, rounds, f"{cause} in a way that needs its keys or values to be formed")
-        return _Outcome(output, rounds, None if rounds.workload else _NO_ROUND)
+        return _Outcome(output, rounds, scope.gradient_watch if rounds.workload else _NO_ROUND)
 
 
 class SlotAttentionAdapter(Adapter):
@@ -109,18 +100,18 @@ class SlotAttentionAdapter(Adapter):
         return call if max(x.numel() for x in call.tensors()) <= _PROVED_WHOLE else super().shrink(call)
 
     def propose(self, module: nn.Module, call: Call) -> Replacement | None:
-        obstacles = []
+        reasons = []
         for entries in _possible_entries(module, call):
-            _, rounds, obstacle = FoldedAttention(entries).run(module, module.forward, call.map_tensors(Tensor.clone))
-            if obstacle is None:
+            _, rounds, reason = FoldedAttention(entries).run(module, module.forward, call.map_tensors(Tensor.clone))
+            if reason is None:
                 assert rounds.workload is not None
                 if not folding_is_cheaper(*rounds.workload, on_cpu=call.tensors()[0].is_cpu):
                     raise LeftAloneError("this many slots and iterations cost more than projecting the features once")
                 return FoldedAttention(entries, rounds.needs_masks, rounds.epsilon, rounds.count)
-            obstacles.append(obstacle)
+            reasons.append(reason)
         if not _has_a_cell(module):  # most likely ordinary attention
             return None
-        raise LeftAloneError(obstacles[0] if obstacles else _NO_ROUND)
+        raise LeftAloneError(reasons[0] if reasons else _NO_ROUND)
 
 
 def _near_layers(module: nn.Module) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from statm_kernels.adapt.deferred import Deferral, Deferred, Rule, Term
+from statm_kernels.adapt.deferred import Deferral, Deferred, Rule, Term, is_plain, skip_idle_dropout
 from statm_kernels.adapt.slot_terms import (
     Epsilon,
     Logits,
@@ -34,10 +34,6 @@ _ALL = slice(None)
 
 def _term(x: object) -> Any:
     return x.term if isinstance(x, Deferred) else None
-
-
-def _is_real(x: object) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter)
 
 
 def _is_number(x: object) -> bool:
@@ -79,7 +75,7 @@ def _layer_norm(
     if not isinstance(term, Projected) or term.norm or term.projection or term.transposed:
         return None
     parameters = [parameter for parameter in (weight, bias) if parameter is not None]
-    if tuple(normalized_shape) != x.shape[-1:] or not all(_is_real(y) and y.shape == x.shape[-1:] for y in parameters):
+    if tuple(normalized_shape) != x.shape[-1:] or not all(is_plain(y) and y.shape == x.shape[-1:] for y in parameters):
         return None
     if _matmul_dtype(x, *parameters) is None:
         return None
@@ -90,10 +86,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Deferral |
     term = _term(x)
     if not isinstance(term, Projected) or term.projection or term.transposed:
         return None
-    if not _is_real(weight) or weight.shape[1:] != x.shape[-1:] or x.shape[-1] > MAX_WIDTH:
+    if not is_plain(weight) or weight.shape[1:] != x.shape[-1:] or x.shape[-1] > MAX_WIDTH:
         return None
     # Only a norm leaves room for a bias in the weight; see `fold_projections`.
-    if bias is not None and (term.norm is None or not _is_real(bias) or bias.shape != weight.shape[:1]):
+    if bias is not None and (term.norm is None or not is_plain(bias) or bias.shape != weight.shape[:1]):
         return None
     dtype = _matmul_dtype(x, weight) if bias is None else _matmul_dtype(x, weight, bias)
     if dtype is None:
@@ -189,10 +185,6 @@ def _detach(x: Tensor) -> Deferral:
     return Deferral(None, x.shape, x.dtype, differentiable=False)
 
 
-def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    return x if p == 0 or not training else None
-
-
 def _multiply(x: Any, factor: Any) -> Deferral | None:
     if not isinstance(x, Deferred):
         x, factor = factor, x
@@ -207,7 +199,7 @@ def _multiply(x: Any, factor: Any) -> Deferral | None:
 
 def _is_learned_scale(factor: Any, x: Tensor) -> bool:
     """Whether it is one number in a tensor, which leaves `x` its shape and dtype."""
-    if not _is_real(factor) or factor.numel() != 1:
+    if not is_plain(factor) or factor.numel() != 1:
         return False
     return factor.ndim == 0 or (factor.ndim <= x.ndim and factor.dtype == x.dtype)
 
@@ -328,7 +320,7 @@ def _contract(first: _Operand, second: _Operand) -> Deferral | Tensor | None:
     dtype = _matmul_dtype(x, y)
     if dtype is None:
         return None
-    if _axis(x, projected.summed) == _COLUMNS and _is_real(y):
+    if _axis(x, projected.summed) == _COLUMNS and is_plain(y):
         return _logits(term, y if other.summed == _COLUMNS else y.mT, projected.is_first, dtype)
     weights = _term(y)
     if isinstance(weights, Normalised) and _axis(x, projected.summed) == _ROWS and _axis(y, other.summed) == _COLUMNS:
@@ -379,7 +371,7 @@ RULES: dict[Callable, Rule] = {
     Tensor.contiguous: _contiguous,
     **dict.fromkeys([Tensor.float, Tensor.to, Tensor.type_as], _cast),
     **dict.fromkeys(_spellings("detach"), _detach),
-    functional.dropout: _dropout,
+    functional.dropout: skip_idle_dropout,
     **dict.fromkeys(_spellings("mul", "__mul__", "__rmul__"), _multiply),
     **dict.fromkeys(_spellings("div", "true_divide", "__truediv__"), _divide),
     **dict.fromkeys([functional.softmax, *_spellings("softmax")], _softmax),

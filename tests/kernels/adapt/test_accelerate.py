@@ -4,6 +4,8 @@ import copy
 import inspect
 import pickle
 import random
+from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
-from statm_kernels import FallbackWarning, accelerate, use_backend
+from statm_kernels import STATM, FallbackWarning, StatefulPredictor, accelerate, stream, use_backend
 from statm_kernels.adapt.adapter import Adapter, Replacement
 from statm_kernels.adapt.installed import MAX_PROOFS
 from tests.support.slot_hosts import (
@@ -40,12 +42,19 @@ class Noisy(Tracker):
         self.register_buffer("total", torch.zeros(()))
         self.calls = 0
         self.history = []
+        self.steps = torch.zeros(())
+        self.recent = {"sizes": deque(maxlen=3)}
+        self.register_buffer("previous", None)
         self.generator = torch.Generator()
 
     def forward(self, x):
         self.calls += 1
         self.history.append(torch.rand((), generator=self.generator))
         self.total = self.total + random.random() + np.random.rand()
+        self.steps += 1
+        self.recent["sizes"].append(len(x))
+        self.previous = x
+        self.encoder.requires_grad_(False)
         self.last = super().forward(self.norm(x))
         return self.last
 
@@ -56,6 +65,7 @@ def traces(model):
         "gradients": [copy.deepcopy(x.grad) for x in model.parameters()],
         "modes": [layer.training for layer in model.modules()],
         "attributes": [model.calls, len(model.history), len(vars(model)), model.generator.get_state()],
+        "other state": [model.steps.item(), len(model.recent["sizes"]), model.encoder.weight.requires_grad],
         "streams": [torch.get_rng_state(), random.getstate()[1][-1], np.random.get_state()[2]],
     }
 
@@ -80,6 +90,19 @@ def test_the_run_leaves_no_trace(fails):
         assert accelerate(model, run).replaced
     torch.testing.assert_close(traces(model), before, rtol=0, atol=0)
     assert model.first.grad is gradient
+
+
+@pytest.mark.parametrize("context", [nullcontext, stream])
+@torch.no_grad()
+def test_the_run_adds_no_frame_to_a_memory(context):
+    predictor = StatefulPredictor(STATM(dim=16, heads=2, capacity=4)).eval()
+    untouched = copy.deepcopy(predictor)
+    first, example, second = torch.randn(3, 2, 4, 16)
+    with context(predictor):
+        predictor(first)
+        accelerate(predictor, lambda: predictor(example))
+        untouched(first)
+        torch.testing.assert_close(predictor(second), untouched(second))
 
 
 def test_parameters_and_signatures_stay_and_an_earlier_optimiser_trains_alike():

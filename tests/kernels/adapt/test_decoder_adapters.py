@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from statm_kernels import FallbackWarning, accelerate, explain
-from statm_kernels.adapt import conv_run, decoder_adapters, mlp_rules
+from statm_kernels.adapt import conv_run, mlp_rules
+from statm_kernels.adapt.decoder_adapters import mlp
 from statm_kernels.runtime import backend
 from tests.support.decoder_hosts import (
     CHANNELS,
@@ -31,8 +32,9 @@ pytestmark = pytest.mark.private_api
 
 @pytest.fixture(autouse=True)
 def kernel_calls(monkeypatch):
-    monkeypatch.setattr(decoder_adapters, "_MIN_MULTIPLICATIONS_CPU", 0)
-    monkeypatch.setattr(decoder_adapters, "_MIN_MULTIPLICATIONS_GPU", 0)
+    monkeypatch.setattr(mlp, "_MIN_MULTIPLICATIONS_CPU", 0)
+    monkeypatch.setattr(mlp, "_MIN_MULTIPLICATIONS_GPU", 0)
+    monkeypatch.setattr(mlp, "MIN_CPU_WIDTH", 0)
     calls = []
     kernel = mlp_rules.mlp_mixture
     monkeypatch.setattr(mlp_rules, "mlp_mixture", lambda *args: calls.append(args) or kernel(*args))
@@ -96,7 +98,11 @@ def test_fork_runs_on_the_kernel(name, kernel_calls):
 
 def test_tiny_call_runs_the_hosts_code(monkeypatch):
     monkeypatch.undo()
-    fast, _ = accelerated_copy(fork(), some_slots())
+    model = fork()
+    assert "narrower than 64" in accelerated_copy(model, some_slots())[1].left[0].detail
+    del model.net[2:]
+    model.net.extend([nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, CHANNELS + 1)])
+    fast, _ = accelerated_copy(model, some_slots())
     assert "too few slots" in str(explain(lambda: fast(some_slots())))
     assert "folded" in str(explain(lambda: fast(some_slots(600))))
 
@@ -198,6 +204,39 @@ def test_later_edit_takes_effect(name):
         EDITS[name](decoder)
     with pytest.warns(FallbackWarning):
         assert_same(fast, model, some_slots())
+
+
+def in_checkpoint(reentrant, self, slots):
+    features, logits = self.separate(checkpoint(self.net, self.tile(slots), use_reentrant=reentrant))
+    return (features * logits.softmax(1)).sum(1)
+
+
+def rectified_then_checkpointed(self, slots):
+    x = self.net[0](self.tile(slots))
+    x.relu_()
+    return checkpoint(self.net[2:], x, use_reentrant=True)
+
+
+def table_edited_after_use(self, slots):
+    table = self.table.clone()
+    x = slots[:, :, None] + table
+    table.zero_()
+    features, logits = self.separate(self.net(x))
+    return (features * logits.softmax(1)).sum(1)
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [partial(in_checkpoint, True), partial(in_checkpoint, False), rectified_then_checkpointed, table_edited_after_use],
+)
+def test_a_branch_that_no_proof_took_keeps_its_gradients(unusual):
+    model = fork(forward=lambda self, x: unusual(self, x) if len(x) > 4 else PatchDecoder.forward(self, x))
+    fast, report = accelerated_copy(model, some_slots())
+    assert report.replaced
+    with pytest.warns(FallbackWarning):
+        fast(some_slots(5).requires_grad_()).square().sum().backward()
+    model(some_slots(5).requires_grad_()).square().sum().backward()
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (fast, model)), rtol=1e-3, atol=1e-4)
 
 
 def test_outputs_are_freed_without_the_garbage_collector():

@@ -101,20 +101,6 @@ def test_unusual_convolution_is_left_with_a_reason(options):
     assert_same(fast, model, some_slots())
 
 
-def test_decoder_without_a_sequential_is_left_with_a_reason():
-    class Decoder(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first = nn.ConvTranspose2d(DIM, 16, 5, padding=2)
-            self.later = nn.ModuleList([nn.ConvTranspose2d(16, 4, 5, padding=2)])
-
-        def forward(self, x):
-            return self.later[0](self.first(x).relu())
-
-    _, report = accelerated_copy(ImageModel(Decoder()), some_slots())
-    assert [(entry.name, "nn.Sequential" in entry.detail) for entry in report.left] == [("stack", True)]
-
-
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_any_input_and_layout(memory_format):
     """The input is neither square nor the same at each pixel, and large enough for the doubling kernel."""

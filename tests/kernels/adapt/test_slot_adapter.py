@@ -187,6 +187,91 @@ def test_a_branch_that_no_proof_took_keeps_its_results(name):
     assert len(warnings) == 1
 
 
+class ScaledGradient(ReversedGradient):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1.0
+
+
+def write_to_queries(self, queries, keys):
+    logits = queries @ keys.mT
+    queries.data.mul_(2)
+    return logits
+
+
+def reuse_features(self, features):
+    features = features.clone()
+    projected = Grouper.project(self, features)
+    features.data[:] = 1
+    return projected
+
+
+def write_to_weights(self, features):
+    projected = Grouper.project(self, features)
+    nn.init.constant_(self.v.weight.data[0], self.v.weight[0, 0].item() + 1)
+    return projected
+
+
+def hook_logits_after_use(self, logits):
+    masks = logits.softmax(1)
+    logits.register_hook(torch.neg)
+    return masks
+
+
+def checkpointed(method, reentrant):
+    return {method: lambda *args: checkpoint(getattr(Grouper, method), *args, use_reentrant=reentrant)}
+
+
+BEHIND_OUR_BACK = {
+    "write to the queries": {"logits": write_to_queries},
+    "write to the features": {"project": reuse_features},
+    "write to a weight": {"project": write_to_weights},
+    "custom gradient of the keys": {"project": lambda *args: [ScaledGradient.apply(x) for x in Grouper.project(*args)]},
+    "gradient hook after use": {"compete": hook_logits_after_use},
+    "reentrant projection": checkpointed("project", reentrant=True),
+    "reentrant rounds": checkpointed("step", reentrant=True),
+    "checkpointed projection": checkpointed("project", reentrant=False),
+    "checkpointed rounds": checkpointed("step", reentrant=False),
+}
+
+
+@pytest.mark.private_api
+@pytest.mark.filterwarnings("ignore::statm_kernels.FallbackWarning")
+@pytest.mark.parametrize("name", BEHIND_OUR_BACK)
+def test_writes_and_checkpoints_that_no_proof_saw(name):
+    ((method, unusual),) = BEHIND_OUR_BACK[name].items()
+
+    def branching(self, *args):
+        return (unusual if self.epoch else getattr(Grouper, method))(self, *args)
+
+    original, model, report = accelerated_pair(fork(epoch=0, **{method: branching}))
+    assert report.replaced
+    original.corrector.epoch = model.corrector.epoch = 1
+    assert_same(model, original)
+
+
+def test_a_layer_that_retains_the_gradient_of_its_masks_is_left():
+    def step(self, *args):
+        slots, self.kept = Grouper.step(self, *args)
+        if torch.is_grad_enabled():
+            self.kept.retain_grad()
+        return slots, self.kept
+
+    original, model, report = accelerated_pair(fork(step=step))
+    assert "retain_grad" in report.left[0].detail
+    assert_same(model, original)
+    torch.testing.assert_close(model.corrector.kept.grad, original.corrector.kept.grad)
+
+
+def test_a_learned_deviation_stays_positive_in_the_proof():
+    def forward(self, slots, features, iterations=None):
+        return Grouper.forward(self, torch.normal(slots, self.deviation.expand_as(slots)), features, iterations)
+
+    original, model, report = accelerated_pair(fork(forward=forward, deviation=nn.Parameter(torch.rand(DIM) ** 4)))
+    assert report.replaced
+    assert_same(model, original)
+
+
 def test_only_calls_that_gain_run_on_the_kernel(monkeypatch):
     monkeypatch.undo()
     _, model, report = accelerated_pair(Grouper())

@@ -1,6 +1,5 @@
-"""The adapters for decoders without convolutions: MLP broadcast decoders, and those that we only report."""
+"""The adapter for MLP broadcast decoders."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +16,11 @@ from statm_kernels.adapt.adapter import (
     say_slower,
 )
 from statm_kernels.adapt.deferred import Scope
-from statm_kernels.adapt.installed import host_class
+from statm_kernels.adapt.installed import has_forward, has_hooks_inside
 from statm_kernels.adapt.mlp_rules import RULES
 from statm_kernels.adapt.mlp_terms import Activations, Progress, Slots, Weighted
-from statm_kernels.runtime import compat, paths
+from statm_kernels.ops.mlp_mixture.op import MIN_CPU_WIDTH
+from statm_kernels.runtime import paths
 
 _NOT_IN_AN_MLP = (nn.Conv2d, nn.ConvTranspose2d, nn.RNNCellBase, nn.RNNBase)
 # A decoder's layers run on at least this many rows for each slot.
@@ -28,8 +28,6 @@ _ROWS_PER_SLOT = 4
 # Following the decoder's code takes about a millisecond, which a smaller call does not win back.
 _MIN_MULTIPLICATIONS_CPU = 1 << 25
 _MIN_MULTIPLICATIONS_GPU = 1 << 33
-# For self-attention, cross-attention and the MLP.
-_NORMS_IN_DECODER_BLOCK = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class FoldedMLPDecoder(Replacement):
         if _slot_count(call) * self.multiplications_per_slot < least and may_skip_small_call():
             paths.note(module, "its own code", "this call has too few slots to gain from the kernel")
             return original(*call.args, **call.kwargs)
-        if any(compat.may_have_hooks(layer) for layer in module.modules() if layer is not module):
+        if has_hooks_inside(module):
             say_slower(module, "a layer inside it may have a hook, which would need each slot's activations")
             return original(*call.args, **call.kwargs)
         output, reason = _follow(original, call, Progress())
@@ -72,7 +70,7 @@ class MLPDecoderAdapter(Adapter):
     def resembles(self, module: nn.Module) -> bool:
         layers = list(module.modules())
         widths = [layer.in_features for layer in layers if isinstance(layer, nn.Linear)]
-        if len(widths) < 2 or any(isinstance(layer, _NOT_IN_AN_MLP) for layer in layers) or not _has_forward(module):
+        if len(widths) < 2 or any(isinstance(layer, _NOT_IN_AN_MLP) for layer in layers) or not has_forward(module):
             return False
         tables = (
             x
@@ -109,6 +107,8 @@ class MLPDecoderAdapter(Adapter):
         if any(mixed_inside) or (reason is not None and mixed_inside and not progress.has_masks):
             return None
         if reason is None:
+            if call.tensors()[0].is_cpu and progress.hidden_width < MIN_CPU_WIDTH:
+                raise LeftAloneError(f"on a CPU, torch is as fast for hidden layers narrower than {MIN_CPU_WIDTH}")
             multiplications = sum(count * x.numel() for linear, count in rows.items() for x in linear.parameters())
             return FoldedMLPDecoder(multiplications // _slot_count(call))
         if max(rows.values(), default=0) >= _ROWS_PER_SLOT * _slot_count(call):
@@ -116,32 +116,9 @@ class MLPDecoderAdapter(Adapter):
         return None
 
 
-class TransformerDecoderAdapter(Adapter):
-    """A stack of blocks that attend to their own tokens and to slots, as in STEVE. It only says why it is left."""
-
-    kind = "decoder"
-
-    def resembles(self, module: nn.Module) -> bool:
-        blocks = [child[0] for child in module.children() if isinstance(child, nn.ModuleList) and len(child)]
-        norm_counts = [sum(isinstance(layer, nn.LayerNorm) for layer in block.children()) for block in blocks]
-        if _NORMS_IN_DECODER_BLOCK not in norm_counts:
-            return False
-        _, *arguments = inspect.signature(host_class(module).forward).parameters.values()
-        return sum(argument.default is argument.empty for argument in arguments) > 1
-
-    def propose(self, module: nn.Module, call: Call) -> Replacement | None:
-        if len(call.tensors()) < 2:
-            return None
-        raise LeftAloneError("it is a transformer, which decodes all slots together, so there is nothing to fold")
-
-
 def _slot_count(call: Call) -> int:
     """In all frames. A decoder takes its slots first."""
     return call.tensors()[0].shape[:-1].numel()
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return host_class(module).forward is not nn.Module.forward
 
 
 def _follow(forward: Callable[..., Any], call: Call, progress: Progress) -> tuple[Any, str | None]:
@@ -159,4 +136,4 @@ def _follow(forward: Callable[..., Any], call: Call, progress: Progress) -> tupl
         return output, f"{causes[0]}, which a plain ReLU MLP with a softmax over slots does not"
     if not progress.has_positions:
         return output, "it does not add each slot to each position of one table, as an MLP broadcast decoder does"
-    return output, None if progress.has_masks else "it takes no softmax over slots"
+    return output, scope.gradient_watch if progress.has_masks else "it takes no softmax over slots"
