@@ -87,7 +87,7 @@ def test_the_wheel_serves_the_oldest_torch(built, tmp_path):
 
 def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
     environment = Environment(tmp_path, Path(sys.prefix))
-    environment.install("--no-index", f"{built.wheel}[train]")
+    environment.install("--no-index", f"{built.wheel}[backbone]")
     assert environment.run_example() == ""
     assert "backend: cpp" in environment.run("statm", "demo", "--steps", "3").stdout
     shutil.copy(ROOT / "tests/data/videos/h264.mp4", tmp_path / "clip.mp4")
@@ -96,6 +96,7 @@ def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
         if name == "train":
             arguments += ["--steps", "2"]
         environment.run("statm", name, *arguments)
+    assert (tmp_path / "clip-discovered/overlay.mp4").stat().st_size
     assert (tmp_path / "clip-segmented/overlay.mp4").stat().st_size
 
 

@@ -22,7 +22,8 @@ class PatchEncoder(nn.Module):
 
     def resize(self, pixels: Tensor) -> Tensor:
         """A frame, uint8 [3, height, width], at the size that the backbone sees."""
-        rows, columns = patch_grid(*pixels.shape[1:], self.patches)
+        _, height, width = pixels.shape
+        rows, columns = patch_grid(height, width, self.patches)
         side = self.backbone.patch_size
         return functional.interpolate(pixels[None], (rows * side, columns * side), mode="bilinear", antialias=True)[0]
 
