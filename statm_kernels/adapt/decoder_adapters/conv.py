@@ -16,6 +16,8 @@ from statm_kernels.runtime import paths
 
 # Fewer are more likely a backbone's block, or a head.
 _MIN_CONVS_IN_DECODER = 3
+# Following the code takes time too, so a call has to be this many times larger than one of an `nn.Sequential`.
+_FOLLOWING_COST = 4
 
 
 class _Outcome(NamedTuple):
@@ -70,7 +72,7 @@ class ConvDecoderAdapter(Adapter):
         _, progress, reason = _follow(module, module.forward, call)
         if reason is not None:
             raise LeftAloneError(reason)
-        growth = min(run.min_batch_size / run.batch_size for run in progress.runs)
+        growth = _FOLLOWING_COST * min(run.min_batch_size / run.batch_size for run in progress.runs)
         path = "; ".join(dict.fromkeys(run.path for run in progress.runs))
         return FollowedConvs(path, min_values=math.ceil(growth * call.tensors()[0].numel()))
 

@@ -130,7 +130,7 @@ def test_tiny_call_runs_the_hosts_code(monkeypatch):
     monkeypatch.undo()
     fast, _ = accelerated_copy(ImageModel(Decoder()), some_slots())
     assert "too few images" in str(explain(lambda: fast(some_slots(1, 1))))
-    assert "winograd_conv" in str(explain(lambda: fast(some_slots(8, 4))))
+    assert "winograd_conv" in str(explain(lambda: fast(some_slots(12, 4))))
 
 
 @pytest.mark.gpu
