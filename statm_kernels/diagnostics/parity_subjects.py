@@ -81,7 +81,8 @@ _HIDDEN_LAYERS = ["layers.0", "layers.1"]
 _block = partial(STATM, capacity=3)
 _dynamics = partial(STATMDynamics, dim=64, heads=2, mlp_dim=96, layers=2, capacity=3, dropout=0.0)
 _decoder = partial(BroadcastDecoder, dim=24, size=16, hidden=16, strides=(2, 2, 1))
-_mlp_decoder = partial(MLPDecoder, dim=24, patches=25, channels=20, hidden=(48, 48))
+# Large enough that a CPU does not leave it to plain PyTorch.
+_mlp_decoder = partial(MLPDecoder, dim=24, patches=81, channels=20, hidden=(272, 272))
 
 SUBJECTS = {
     "time_space_attention": Subject(_time_space, _TIME_SPACE),
@@ -101,5 +102,5 @@ SUBJECTS = {
     "BroadcastDecoder": Subject(_forward, [(2, 3, 24)], _decoder, _CONVS),
     "BroadcastDecoder.squared_error": Subject(_squared_error, [(2, 3, 24), (2, 3, 16, 16)], _decoder, _CONVS),
     "MLPDecoder": Subject(_forward, [(2, 3, 24)], _mlp_decoder, _HIDDEN_LAYERS),
-    "MLPDecoder.squared_error": Subject(_squared_error, [(2, 3, 24), (2, 25, 20)], _mlp_decoder, _HIDDEN_LAYERS),
+    "MLPDecoder.squared_error": Subject(_squared_error, [(2, 3, 24), (2, 81, 20)], _mlp_decoder, _HIDDEN_LAYERS),
 }

@@ -31,6 +31,18 @@ def test_every_public_op_and_layer_passes_in_every_dtype(capsys):
     assert all(0 < row["outputs"]["pytorch"] < 0.1 for row in rows)
 
 
+@pytest.mark.private_api
+@pytest.mark.parametrize("name", parity.SUBJECTS)
+def test_each_call_takes_the_path_that_it_is_meant_to_check(name):
+    subject = parity.SUBJECTS[name]
+    layer = subject.layer and subject.layer()
+    inputs = [torch.randn(shape) for shape in subject.shapes]
+    layers = statm_kernels.explain(lambda: parity._run(subject, layer, inputs, CPU, torch.float32)).layers
+    expected = {"a CPU fuses only rollouts without gradients and dropout"} if name == "STATMDynamics.rollout" else set()
+    assert layers
+    assert {reason for each in layers for reason in each.reasons} == expected
+
+
 @pytest.mark.parametrize("spoil", [lambda grad: grad.mul_(1.001), lambda grad: grad[0, 0, 0].fill_(torch.nan)])
 def test_a_wrong_gradient_fails(spoil, monkeypatch, capsys):
     backward = cpp_backend.Kernels.backward
