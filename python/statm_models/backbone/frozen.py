@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class Backbone(nn.Module):
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear  # whose matmul is faster on some CPUs
         self.dim: int = self.vit.embed_dim
-        self.patch_size = int(self.vit.patch_embed.feat_ratio())  # type: ignore[arg-type]
+        self.patch_size = int(self.vit.patch_embed.feat_ratio())
         pixel_statistics: dict = self.vit.pretrained_cfg  # type: ignore[assignment]
         self.mean = tuple(pixel_statistics["mean"])
         self.std = tuple(pixel_statistics["std"])
@@ -89,10 +89,10 @@ class Backbone(nn.Module):
         # Python numbers, since a tensor of them would have to be copied to the GPU.
         channels = zip(images.unbind(1), self.mean, self.std, strict=True)
         normalized = torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
-        (features,) = self.vit.forward_intermediates(
+        outputs = self.vit.forward_intermediates(
             normalized, indices=1, norm=self.final_norm, output_fmt="NLC", intermediates_only=True
         )
-        return features  # type: ignore[return-value]
+        return cast(list[Tensor], outputs)[0]
 
 
 def _replace_weights_by_fingerprint(backbone: Backbone, state: dict[str, Tensor], prefix: str, _: object) -> None:

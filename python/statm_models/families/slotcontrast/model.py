@@ -73,9 +73,10 @@ class SlotContrast(Tracker[SlotContrastConfig]):
     def _initialize_as_published(self) -> None:
         self.initial_slots.slots.mul_(self._config.dim**-0.5)
         init_torch_defaults(self.corrector)
+        assert self.corrector.gru.state_bias is not None
+        assert self.corrector.mlp is not None
         bound = self._config.dim**-0.5
         self.corrector.gru.state_bias.uniform_(-bound, bound)
-        assert self.corrector.mlp is not None
         for layer in (*self.encoder.projection, *self.corrector.mlp.children()):
             if isinstance(layer, nn.Linear):
                 layer.bias.zero_()
