@@ -10,4 +10,4 @@ def gru_places(prefix: str, corrector: SlotAttention) -> Places:
     yield f"{prefix}gru.weight_ih", Place(gru.from_input.weight)
     yield f"{prefix}gru.weight_hh", Place(gru.from_state.weight)
     yield f"{prefix}gru.bias_ih", Place(gru.from_input.bias)
-    yield f"{prefix}gru.bias_hh", Place(gru.state_bias)
+    yield f"{prefix}gru.bias_hh", Place(gru.get_parameter("state_bias"))

@@ -146,7 +146,8 @@ def _slot_attention(path: str, layer: SlotAttention) -> Places:
     for index, gate in enumerate("rzn"):
         yield from _dense(f"{cell}i{gate}/", layer.gru.from_input, _rows(index, layer.dim))
         yield from _dense(f"{cell}h{gate}/", layer.gru.from_state, _rows(index, layer.dim))
-    yield f"{cell}hn/bias", Place(layer.gru.state_bias)
+    if layer.gru.state_bias is not None:
+        yield f"{cell}hn/bias", Place(layer.gru.state_bias)
     if isinstance(layer.mlp, nn.Sequential):
         yield from _mlp(f"{path}MLP_0/", layer.mlp)
 
