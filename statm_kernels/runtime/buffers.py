@@ -20,17 +20,17 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     memory_format: torch.memory_format = torch.contiguous_format
 
-    def allocator(self, device: torch.device, recycled: bool = False) -> Callable[[], Tensor]:
+    def allocator(self, device: torch.device, min_recycled_bytes: float = math.inf) -> Callable[[], Tensor]:
         """A function that gives a new tensor at each call. A CUDA `device` must be the current one by then.
 
         Args:
-            recycled: whether a large CPU tensor may take the memory of an earlier one. It cannot be resized.
+            min_recycled_bytes: from this size on, a CPU tensor reuses an earlier one's memory. It cannot be resized.
         """
         shape = tuple(self.shape)
         strides = torch.empty(shape, device="meta", memory_format=self.memory_format).stride()
         empty = _empty_strided_cuda if device.type == "cuda" else _empty_strided_cpu
-        is_large = math.prod(shape) * self.dtype.itemsize >= recycled_memory.MIN_BYTES
-        if recycled and is_large and device.type == "cpu" and recycled_memory.AVAILABLE:
+        is_large = math.prod(shape) * self.dtype.itemsize >= min_recycled_bytes
+        if is_large and device.type == "cpu" and recycled_memory.AVAILABLE:
             empty = _empty_recycled
         return partial(empty, shape, strides, self.dtype)
 

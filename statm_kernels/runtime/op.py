@@ -19,7 +19,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from statm_kernels.runtime import backend, compat, first_use, paths
+from statm_kernels.runtime import backend, compat, first_use, paths, recycled_memory
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.first_use import KernelRefusedError
 from statm_kernels.runtime.layout_cache import LayoutCache, Tensors
@@ -54,12 +54,14 @@ class Op(ABC, Generic[InputsT, OptionsT]):
         name: in snake case. It also names the op's autograd node.
         inputs_type, options_type: the two named tuples.
         kernels: the backends that have a module `<backend>_backend` beside the subclass.
+        min_recycled_bytes: the size from which its gradients on a CPU come from `recycled_memory`.
     """
 
     name: str
     inputs_type: Callable[..., InputsT]
     options_type: Callable[..., OptionsT]
     kernels: tuple[str, ...] = backend.KERNEL_BACKENDS
+    min_recycled_bytes = recycled_memory.LARGE_BYTES
 
     # What each op defines
 
@@ -222,7 +224,7 @@ class Plan:
         self._output_allocators = [buffer.allocator(device) for buffer in outputs]
         self._saved_allocators = [buffer.allocator(device) for buffer in saved]
         self._grad_allocators = [
-            None if buffer is None else buffer.allocator(device, recycled=True) for buffer in grads
+            None if buffer is None else buffer.allocator(device, op.min_recycled_bytes) for buffer in grads
         ]
 
         package = type(op).__module__.rpartition(".")[0]

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# glibc keeps smaller blocks by itself.
-MIN_BYTES = 32 << 20
+# glibc never keeps a block of this size. It keeps a smaller one unless that lies at the end of its heap.
+LARGE_BYTES = 32 << 20
 AVAILABLE = hasattr(mmap, "MADV_FREE") and hasattr(mmap, "MADV_HUGEPAGE")
 
 # Blocks whose tensors are gone. Any thread may add one, so it is changed only by single calls.
@@ -23,21 +23,22 @@ _idle: list[mmap.mmap] = []
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A dense tensor whose memory is kept for the next of its size, once nothing refers to it any more."""
-    block = _take(math.prod(shape) * dtype.itemsize)
+    """A dense tensor whose memory is kept for the next of about its size, once nothing refers to it any more."""
+    size = math.prod(shape) * dtype.itemsize
+    block = _take(size)
     # The tensor's storage owns this array, so the array's end is that of the last view.
-    owner = np.frombuffer(block, np.uint8)
+    owner = np.frombuffer(block, np.uint8, count=size)
     weakref.finalize(owner, _release, block).atexit = False
     return torch.from_numpy(owner).view(dtype).as_strided(shape, strides).detach()
 
 
 def _take(size: int) -> mmap.mmap:
-    """An idle block of that size, or a new one. The others are then dropped, so that idle memory cannot pile up."""
+    """An idle block of up to twice that size, or a new one. The others are then dropped, so that none pile up."""
     others = []
     with suppress(IndexError):
-        while len(block := _idle.pop()) != size:
+        while not size <= len(block := _idle.pop()) <= 2 * size:
             others.append(block)
-        _idle.extend(others)
+        _idle.extend(reversed(others))
         return block
     try:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -49,7 +50,8 @@ def _take(size: int) -> mmap.mmap:
 
 
 def _release(block: mmap.mmap) -> None:
-    # The system may take the pages back whenever it is short of memory. If it cannot, the block is not kept.
+    # The system may take a large block back whenever it is short of memory. If it cannot, the block is not kept.
     with suppress(OSError):
-        block.madvise(mmap.MADV_FREE)
+        if len(block) >= LARGE_BYTES:
+            block.madvise(mmap.MADV_FREE)
         _idle.append(block)

@@ -20,6 +20,7 @@ class TimeSpaceOp(FusedOp[Inputs, Options]):
     """The op behind `time_space_attention`."""
 
     name = "time_space_attention"
+    min_recycled_bytes = 1 << 20  # it does so little arithmetic that any paging shows
     inputs_type = Inputs
     options_type = Options
     small_call = staticmethod(small_call)

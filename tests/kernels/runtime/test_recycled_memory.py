@@ -5,6 +5,7 @@ import torch
 
 from statm_kernels import time_space_attention, use_backend
 from statm_kernels.diagnostics.machine import peak_bytes
+from statm_kernels.ops.time_space.op import OP
 from statm_kernels.runtime import recycled_memory
 
 pytestmark = pytest.mark.skipif(not recycled_memory.AVAILABLE, reason="needs Linux's madvise")
@@ -12,7 +13,8 @@ pytestmark = pytest.mark.skipif(not recycled_memory.AVAILABLE, reason="needs Lin
 
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
-    monkeypatch.setattr(recycled_memory, "MIN_BYTES", 4096)
+    monkeypatch.setattr(OP, "min_recycled_bytes", 4096)
+    monkeypatch.setattr(recycled_memory, "LARGE_BYTES", 4096)
     monkeypatch.setattr(recycled_memory, "_idle", [])
 
 

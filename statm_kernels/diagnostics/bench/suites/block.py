@@ -51,7 +51,9 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     statm_savi_pp = Shape(batch=32, slots=24, qkv=256, mlp=1024, dtype=dtypes[-1])
     if size == "toy":
         shapes = [Shape(batch=2, slots=3, qkv=16, mlp=16, dtype=dtypes[-1])]
-    elif size in ("quick", "short"):
+    elif size == "quick":
+        shapes = [statm_savi._replace(batch=32 if device.type == "cuda" else 8)]
+    elif size == "short":
         shapes = [statm_savi._replace(dtype=dtype) for dtype in dtypes]
     else:
         shapes = [statm_savi._replace(batch=batch, dtype=dtype) for batch, dtype in product((1, 32, 256), dtypes)]

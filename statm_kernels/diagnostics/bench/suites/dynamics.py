@@ -51,7 +51,7 @@ def cases(device: torch.device, size: Size) -> list[Case]:
     if size == "toy":
         return [{"batch": 1, "slots": 2, "steps": 2, "toy": True, "dtype": dtypes[-1]}]
     if size == "quick":
-        return [{"batch": 4, "slots": 7, "steps": STEPS, "dtype": dtypes[-1]}]
+        return [{"batch": 4, "slots": 7, "steps": 12, "dtype": dtypes[-1]}]
     if size == "short":
         return [{"batch": 64, "slots": 7, "steps": STEPS, "dtype": dtype} for dtype in dtypes]
     return [
