@@ -9,6 +9,7 @@ import mmap
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from torch import Tensor
 
 # glibc never keeps a block of this size. It keeps a smaller one unless that lies at the end of its heap.
 LARGE_BYTES = 32 << 20
+# For an op that does so little arithmetic that any paging shows.
+SMALL_BYTES = 1 << 20
+# What stays idle after a request that no block fits. Several ops with small gradients then keep theirs.
+_KEPT_BYTES = 64 << 20
 AVAILABLE = hasattr(mmap, "MADV_FREE") and hasattr(mmap, "MADV_HUGEPAGE")
 
 # Blocks whose tensors are gone. Any thread may add one, so it is changed only by single calls.
@@ -33,13 +38,15 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T
 
 
 def _take(size: int) -> mmap.mmap:
-    """An idle block of up to twice that size, or a new one. The others are then dropped, so that none pile up."""
+    """An idle block of up to twice that size, or a new one. Most others are then dropped, so that none pile up."""
     others = []
     with suppress(IndexError):
         while not size <= len(block := _idle.pop()) <= 2 * size:
             others.append(block)
         _idle.extend(reversed(others))
         return block
+    totals = accumulate(map(len, others))
+    _idle.extend(reversed([block for block, total in zip(others, totals, strict=True) if total <= _KEPT_BYTES]))
     try:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:

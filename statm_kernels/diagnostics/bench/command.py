@@ -54,7 +54,7 @@ def run(options: argparse.Namespace, suites: Mapping[str, Suite]) -> int:
         cases = suite.cases(device, "quick" if own else size)
         cases = _varied(cases, own | ({"dtype": options.dtype} if options.dtype else {}))
         path = out / f"{name}.jsonl"
-        sweep = harness.Sweep(suite.contest, cases, device, compiled, options.seconds, toy=size == "toy")
+        sweep = harness.Sweep(suite.contest, cases, device, compiled, options.seconds, size)
         rows = harness.run(sweep, path)
         print(report.write(rows, suite.groups, path), end="\n\n", flush=True)
         failed |= any("error" in row for row in rows)

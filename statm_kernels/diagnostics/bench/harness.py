@@ -8,17 +8,17 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from statm_kernels.diagnostics.bench.rows import Row, read_rows
-from statm_kernels.diagnostics.bench.suite import Case, Contest, ContestBuilder
+from statm_kernels.diagnostics.bench.suite import Case, Contest, ContestBuilder, Size
 from statm_kernels.diagnostics.machine import cache_bytes, copy_bandwidth, environment, matmul_rate, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.runtime import compat
@@ -36,7 +36,7 @@ class Sweep(NamedTuple):
     device: torch.device
     compiled: bool  # whether the `torch.compile` rivals run
     seconds: float = math.inf  # no case starts after so long
-    toy: bool = False  # whether to measure the machine's limits on toy sizes too
+    size: Size = "full"  # a small sweep also spends less on measuring the machine, and on starting workers
 
 
 def run(sweep: Sweep, path: Path) -> list[Row]:
@@ -56,14 +56,15 @@ def run(sweep: Sweep, path: Path) -> list[Row]:
         machine=machine,
         compiled=sweep.compiled,
         date=datetime.date.today().isoformat(),
-        copy_bytes_per_second=_copy_bandwidth(device, sweep.toy),
-        matmul_flops_per_second={dtype: _matmul_rate(device, dtype, sweep.toy) for dtype in dtypes},
+        copy_bytes_per_second=_copy_bandwidth(device, sweep.size),
+        matmul_flops_per_second={dtype: _matmul_rate(device, dtype, sweep.size == "toy") for dtype in dtypes},
         cache_bytes=cache_bytes(device),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drops a line that a kill cut short
-        for index, row in enumerate(_measure_in_workers(sweep._replace(cases=todo), deadline), start=1):
+        measure = _measure_here if sweep.size == "quick" and device.type == "cpu" else _measure_in_workers
+        for index, row in enumerate(measure(sweep._replace(cases=todo), deadline), start=1):
             rows.append(row | common)
             print(json.dumps(rows[-1]), file=file, flush=True)
             print(f"{path.stem} {index}/{len(todo)}", *row["case"].values(), row.get("error", ""), file=sys.stderr)
@@ -75,8 +76,8 @@ def _tensor_dtype(dtype: str) -> str:
 
 
 @cache
-def _copy_bandwidth(device: torch.device, small: bool) -> float:
-    return copy_bandwidth(device, 1 << (20 if small else 30))
+def _copy_bandwidth(device: torch.device, size: Size) -> float:
+    return copy_bandwidth(device, {"toy": 1 << 20, "quick": 1 << 28}.get(size, 1 << 30))
 
 
 @cache
@@ -95,6 +96,19 @@ def _worker_count(cases: int, device: torch.device, compiled: bool) -> int:
     return min(most, _CPU_WORKERS) if compiled else 1
 
 
+def _measure_here(sweep: Sweep, deadline: float) -> Iterator[Row]:
+    _configure_worker(sweep)
+    for case in sweep.cases:
+        yield _row_of(case, partial(_attempt, sweep, case, deadline, timed=True))
+
+
+def _row_of(case: Case, measure: Callable[[], Row]) -> Row:
+    try:
+        return Row(case=case) | measure()
+    except Exception as error:
+        return Row(case=case, error=f"{type(error).__name__}: {error}"[:500])
+
+
 def _measure_in_workers(sweep: Sweep, deadline: float) -> Iterator[Row]:
     """Compiling the rivals takes far longer than timing them. Workers compile at once, then time one after another."""
     count = _worker_count(len(sweep.cases), sweep.device, sweep.compiled)
@@ -109,11 +123,11 @@ def _measure_in_workers(sweep: Sweep, deadline: float) -> Iterator[Row]:
             warm_ups = [worker.submit(_attempt, sweep, case, ready_by, timed=False) for worker, case in assigned]
             wait(warm_ups)
         for worker, case in assigned:
-            try:
-                measured = worker.submit(_attempt, sweep, case, deadline, timed=True).result()
-                yield Row(case=case) | measured
-            except Exception as error:
-                yield Row(case=case, error=f"{type(error).__name__}: {error}"[:500])
+            yield _row_of(case, partial(_attempt_in, worker, sweep, case, deadline))
+
+
+def _attempt_in(worker: ProcessPoolExecutor, sweep: Sweep, case: Case, deadline: float) -> Row:
+    return worker.submit(_attempt, sweep, case, deadline, timed=True).result()
 
 
 def _configure_worker(sweep: Sweep) -> None:
@@ -126,7 +140,7 @@ def _configure_worker(sweep: Sweep) -> None:
 
 
 def _attempt(sweep: Sweep, case: Case, deadline: float, *, timed: bool) -> Row:
-    """In a worker: measure the case or, if not `timed`, only warm it up."""
+    """Measure the case or, if not `timed`, only warm it up."""
     if time.time() > deadline:
         raise TimeoutError("the time allowed was used up")
     try:

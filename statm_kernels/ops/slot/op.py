@@ -10,6 +10,7 @@ from statm_kernels.ops.slot.reference import slot_reference
 from statm_kernels.ops.slot.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.fused_op import FusedOp
+from statm_kernels.runtime.recycled_memory import SMALL_BYTES
 
 MAX_SLOTS = 64
 MAX_WIDTH = 4096  # of queries and keys
@@ -24,6 +25,7 @@ class SlotOp(FusedOp[Inputs, Options]):
     """The op behind `slot_attention`."""
 
     name = "slot_attention"
+    min_recycled_bytes = SMALL_BYTES
     inputs_type = Inputs
     options_type = Options
     small_call = staticmethod(small_call)

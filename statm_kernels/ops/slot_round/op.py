@@ -7,12 +7,14 @@ from statm_kernels.ops.slot_round.arguments import Inputs, Options
 from statm_kernels.ops.slot_round.reference import round_reference
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.fused_op import FusedOp
+from statm_kernels.runtime.recycled_memory import SMALL_BYTES
 
 
 class RoundOp(FusedOp[Inputs, Options]):
     """One round in float32: a norm and a projection of the slots, attention over the features, and the GRU."""
 
     name = "slot_round"
+    min_recycled_bytes = SMALL_BYTES
     inputs_type = Inputs
     options_type = Options
     kernels = ("cpp",)

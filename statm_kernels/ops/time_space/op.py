@@ -11,6 +11,7 @@ from statm_kernels.ops.time_space.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
+from statm_kernels.runtime.recycled_memory import SMALL_BYTES
 
 MAX_SLOTS = 64
 MAX_HEAD_DIM = 256
@@ -20,7 +21,7 @@ class TimeSpaceOp(FusedOp[Inputs, Options]):
     """The op behind `time_space_attention`."""
 
     name = "time_space_attention"
-    min_recycled_bytes = 1 << 20  # it does so little arithmetic that any paging shows
+    min_recycled_bytes = SMALL_BYTES
     inputs_type = Inputs
     options_type = Options
     small_call = staticmethod(small_call)

@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 def toy_sweep(**changes):
     suite = SUITES["time_space"]
-    return harness.Sweep(suite.contest, suite.cases(CPU, "toy"), CPU, compiled=False, toy=True)._replace(**changes)
+    return harness.Sweep(suite.contest, suite.cases(CPU, "toy"), CPU, compiled=False, size="toy")._replace(**changes)
 
 
 def test_own_shapes_give_tables_with_memory_and_versions_and_need_no_matplotlib(tmp_path, monkeypatch, capsys):
@@ -40,6 +40,12 @@ def test_own_shapes_give_tables_with_memory_and_versions_and_need_no_matplotlib(
     # The output alone is [2, 5, 4, 8] in bfloat16.
     assert int(records[0]["peak_bytes"]) >= 2 * 5 * 4 * 8 * 2
     assert all(torch.__version__ in (tmp_path / f"time_space.{kind}").read_text() for kind in ("md", "tex"))
+
+
+def test_quick_writes_a_suites_tables_and_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "ragged", "--quick", "--batch", "1", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    assert {file.suffix for file in tmp_path.iterdir()} == {".jsonl", ".md", ".csv", ".tex", ".png"}
 
 
 @pytest.mark.parametrize("name", SUITES)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not recycled_memory.AVAILABLE, reason="needs Lin
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(OP, "min_recycled_bytes", 4096)
     monkeypatch.setattr(recycled_memory, "LARGE_BYTES", 4096)
+    monkeypatch.setattr(recycled_memory, "_KEPT_BYTES", 30_000)
     monkeypatch.setattr(recycled_memory, "_idle", [])
 
 
@@ -42,7 +43,8 @@ def test_a_view_keeps_its_memory_and_a_freed_block_is_filled_whole():
 def test_idle_memory_does_not_pile_up():
     for frames in range(20, 30):
         ring_grads(seed=0, frames=frames)
-    assert len(recycled_memory._idle) == 2
+    largest = 2 * 29 * 5 * 3 * 8 * 4
+    assert 2 * largest <= sum(map(len, recycled_memory._idle)) <= 30_000 + 2 * largest
 
 
 @pytest.mark.private_api
