@@ -9,14 +9,12 @@ from statm_kernels.ops.ragged.small_call import small_call
 from statm_kernels.runtime.buffers import Buffer
 from statm_kernels.runtime.dropout import draw_seed
 from statm_kernels.runtime.fused_op import FusedOp
-from statm_kernels.runtime.recycled_memory import SMALL_BYTES
 
 
 class RaggedOp(FusedOp[Inputs, Options]):
     """The op behind `ragged_attention`."""
 
     name = "ragged_attention"
-    min_recycled_bytes = SMALL_BYTES
     inputs_type = Inputs
     options_type = Options
     small_call = staticmethod(small_call)
