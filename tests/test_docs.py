@@ -3,8 +3,11 @@
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+
+from statm_models.registry import FAMILIES, PRESETS
 
 ROOT = Path(__file__).parent.parent
 EVERY_PAGE = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,7 +18,8 @@ PAGES = [str(page.relative_to(ROOT)) for page in EVERY_PAGE if "```python" in pa
 def test_the_code_on_the_page_runs(page, pytestconfig):
     blocks = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": "docs"})
+    with patch.dict(FAMILIES), patch.dict(PRESETS):  # a page may register a family
+        exec(compile("\n".join(blocks), page, "exec"), {"__name__": "docs"})
 
 
 @pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
