@@ -50,7 +50,10 @@ def test_model_checkpoint_writes_its_files(arguments, options, steps, tmp_path):
     assert sorted(file.name for file in tmp_path.rglob("*.ckpt")) == [f"step={step}.ckpt" for step in steps]
 
 
-@pytest.mark.parametrize("bar", [builtin.TQDMProgressBar, builtin.RichProgressBar])
+OLD_LIGHTNING = pytest.mark.skipif(lightning.__version__ == "2.5.0", reason="its own bar fails with Rich 14.1 or later")
+
+
+@pytest.mark.parametrize("bar", [builtin.TQDMProgressBar, pytest.param(builtin.RichProgressBar, marks=OLD_LIGHTNING)])
 def test_an_own_callback_gets_the_batch_and_the_validations(bar, tmp_path):
     shapes = []
     validated = []
