@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 
 from statm_kernels.adapt.signature import BOOKKEEPING
 from statm_kernels.layers.clip_state import Clip, ClipState, stream
-from statm_kernels.runtime import compat
 
 
 @contextmanager
@@ -57,7 +56,9 @@ def _layer_kept(layer: nn.Module) -> Iterator[None]:
     members = _members(layer)
     attributes = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
     buffers = {name: x for name, x in layer.named_buffers(recurse=False) if not is_lazy(x)}
-    unset = [name for name, x in compat.own_persistent_buffers(layer).items() if x is None]
+    # Only `dir` lists what is registered as None.
+    registered = set(dir(layer)) - set(dir(type(layer))) - vars(layer).keys()
+    empty = {name for name in registered if getattr(layer, name, False) is None}
     tensors = [*buffers.values(), *(x for x in attributes.values() if type(x) is Tensor and not x.requires_grad)]
     values = [x.detach().clone() for x in tensors]
     containers = [(x, x.copy()) for x in _containers(attributes.values())]
@@ -75,6 +76,7 @@ def _layer_kept(layer: nn.Module) -> Iterator[None]:
             setattr(layer, name, buffer)
         for tensor, value in zip(tensors, values, strict=True):
             _restore(tensor, value)
+        unset = [name for name, _ in layer.named_buffers(recurse=False, remove_duplicate=False) if name in empty]
         # A layer that built itself in its first call stays built, and DDP's attributes describe its reducer.
         has_grown = _members(layer) - set(unset) != members
         if not has_grown and not isinstance(layer, nn.parallel.DistributedDataParallel):

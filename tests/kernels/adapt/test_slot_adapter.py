@@ -414,7 +414,9 @@ def test_ordinary_attention_is_not_reported():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["biases", "video", "implicit"])
-def test_forks_run_on_a_gpu(name):
+def test_forks_run_on_a_gpu(name, monkeypatch):
+    # Only the original would take it, and attention kernels need not agree on drawing a seed that they don't use.
+    monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
     original, model, report = accelerated_pair(FOLDED[name](), "cuda")
     assert not report.left
     x = video(5, "cuda")
