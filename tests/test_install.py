@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.backbones import tiny_vit
+
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -95,7 +97,12 @@ def test_the_wheel_takes_a_users_clip_through_the_readme(built, tmp_path):
         name, *arguments = shlex.split(line, comments=True)
         if name == "train":
             arguments += ["--steps", "2"]
+        if name == "discover":  # in place of the download
+            arguments += ["--backbone", tiny_vit(tmp_path / "vit")]
         environment.run("statm", name, *arguments)
+    for line in re.findall(r"^python (-m statm_kernels .*)", README, re.MULTILINE):
+        environment.run("python", *shlex.split(line, comments=True))
+    assert (tmp_path / "results/eager/time_space.tex").stat().st_size
     assert (tmp_path / "clip-discovered/overlay.mp4").stat().st_size
     assert (tmp_path / "clip-segmented/overlay.mp4").stat().st_size
 
