@@ -9,15 +9,12 @@ from pathlib import Path
 
 import torch
 
-from bench.suites import SUITES
 from statm_kernels.diagnostics import environment
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 530
-TEST_SECONDS = 170
+TEST_SECONDS = 190
 TABLE3_SECONDS = 40
-# Compiling a whole model as a rival takes so many times as long as an op's suite does.
-SHARES = {"model": 3, "families": 3}
 
 
 def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
@@ -28,8 +25,9 @@ def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> boo
     log = out / f"{name}.log"
     print(f"== {name}", flush=True)
     with log.open("w") as file:
-        # `timeout` signals the whole process group, workers included.
-        command = ["timeout", "--kill-after=3", f"{max(seconds, 1):.0f}", sys.executable, "-m", *arguments]
+        # `timeout` signals the whole process group, workers included. After an interrupt, pytest still reports.
+        limit = ["timeout", "--signal=INT", "--kill-after=8", f"{max(seconds, 1):.0f}"]
+        command = [*limit, sys.executable, "-m", *arguments]
         status = subprocess.run(command, stdout=file, stderr=subprocess.STDOUT, cwd=ROOT).returncode
     print(*log.read_text().splitlines()[-12:], sep="\n", flush=True)
     return status == 0
@@ -51,17 +49,14 @@ def main() -> int:
 
     passed = {}
     if not options.rehearse:
-        workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+        workers = ["-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
         passed["tests"] = run_stage("tests", ["pytest", "-q", "-m", "gpu", "--tb=short", *workers], TEST_SECONDS, out)
     table3 = ["bench.table3", *(["--videos", "1", "--frames", "1"] if options.rehearse else [])]
     passed["table3"] = run_stage("table3", table3, TABLE3_SECONDS, out)
     size = ["--size", "toy", "--no-compile"] if options.rehearse else ["--size", "short"]
-    waiting = {name: SHARES.get(name, 1) for name in SUITES}
-    for name in SUITES:
-        seconds = (deadline - time.time()) * waiting[name] / sum(waiting.values())
-        del waiting[name]
-        arguments = ["bench", name, *size, "--out", str(out), "--seconds", str(0.9 * seconds)]
-        passed[name] = run_stage(name, arguments, seconds, out)
+    seconds = deadline - time.time()
+    benchmarks = ["bench", *size, "--out", str(out), "--seconds", str(0.92 * seconds)]
+    passed["benchmarks"] = run_stage("benchmarks", benchmarks, seconds, out)
 
     (out / "summary.json").write_text(json.dumps({"machine": environment(), "passed": passed}, indent=2) + "\n")
     print(*(f"{name}: {'ok' if ok else 'FAILED'}" for name, ok in passed.items()), f"results: {out}", sep="\n")

@@ -45,7 +45,7 @@ def test_gpu_check_runs_at_toy_size(tmp_path, pytestconfig):
     subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
     (out,) = tmp_path.iterdir()
     summary = json.loads((out / "summary.json").read_text())
-    assert summary["passed"] == dict.fromkeys(["table3", *SUITES], True)
+    assert summary["passed"] == dict.fromkeys(["table3", "benchmarks"], True)
     assert summary["machine"]["torch"] == torch.__version__
     assert all((out / f"{name}.{kind}").stat().st_size for name in SUITES for kind in ("jsonl", "md", "png"))
 

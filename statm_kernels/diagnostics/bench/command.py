@@ -8,6 +8,7 @@ from pathlib import Path
 
 from statm_kernels.diagnostics.arguments import positive_int
 from statm_kernels.diagnostics.bench import harness, report
+from statm_kernels.diagnostics.bench.measure import Job
 from statm_kernels.diagnostics.bench.suite import Case, Size, Suite
 from statm_kernels.diagnostics.machine import available_device, dtypes_of
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]) 
     length.add_argument("--quick", action="store_true", help="one shape for each suite, and no torch.compile")
     length.add_argument("--size", choices=("toy", "short", "full"), default="full", help="default: full")
     parser.add_argument("--no-compile", action="store_true", help="leave out the torch.compile rivals")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case of a suite after this long")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this long")
     parser.add_argument("--dtype", nargs="+", help="of float32, float16, bfloat16 and, on a GPU, tf32")
     shapes = parser.add_argument_group("your own shapes", "Every combination runs. The other sizes are --quick's.")
     for size in _size_names(suites):
@@ -48,15 +49,15 @@ def run(options: argparse.Namespace, suites: Mapping[str, Suite]) -> int:
     size: Size = "quick" if options.quick else options.size
     compiled = not (options.quick or options.no_compile)
     out = options.out or Path("results" if compiled else "results/eager")
-    failed = False
+    jobs = []
     for name, suite in chosen.items():
         own = {suite.sizes[option]: values for option, values in sizes.items() if option in suite.sizes}
         cases = suite.cases(device, "quick" if own else size)
         cases = _varied(cases, own | ({"dtype": options.dtype} if options.dtype else {}))
-        path = out / f"{name}.jsonl"
-        sweep = harness.Sweep(suite.contest, cases, device, compiled, options.seconds, size)
-        rows = harness.run(sweep, path)
-        print(report.write(rows, suite.groups, path), end="\n\n", flush=True)
+        jobs += [Job(suite.contest, case, out / f"{name}.jsonl") for case in cases]
+    failed = False
+    for path, rows in harness.run(harness.Sweep(jobs, device, compiled, options.seconds, size)):
+        print(report.write(rows, chosen[path.stem].groups, path), end="\n\n", flush=True)
         failed |= any("error" in row for row in rows)
     print(f"Each case's time and peak memory are in {out}, as Markdown, CSV and LaTeX.")
     return int(failed)

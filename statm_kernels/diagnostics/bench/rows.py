@@ -47,3 +47,10 @@ def read_rows(path: Path) -> list[Row]:
     if not all(isinstance(row, dict) and {"case", "machine", "compiled"} <= row.keys() for row in rows):
         raise ValueError(f"{path} holds something other than benchmark results; choose another folder")
     return rows
+
+
+def append_row(path: Path, row: Row) -> None:
+    """Add a line to a results file."""
+    with path.open("a") as file:
+        file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drops a line that a kill cut short
+        print(json.dumps(row), file=file)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import sys
 from functools import partial
 
@@ -10,16 +9,17 @@ import pytest
 import torch
 
 from statm_kernels.__main__ import main
-from statm_kernels.diagnostics.bench import formats, harness, report
+from statm_kernels.diagnostics.bench import formats, harness, measure, report
 from statm_kernels.diagnostics.bench.suite import Contest
 from statm_kernels.diagnostics.bench.suites import SUITES
 
 CPU = torch.device("cpu")
 
 
-def toy_sweep(**changes):
+def toy_rows(path, **changes):
     suite = SUITES["time_space"]
-    return harness.Sweep(suite.contest, suite.cases(CPU, "toy"), CPU, compiled=False, size="toy")._replace(**changes)
+    jobs = [measure.Job(suite.contest, case, path) for case in suite.cases(CPU, "toy")]
+    return dict(harness.run(harness.Sweep(jobs, CPU, compiled=False, size="toy")._replace(**changes)))[path]
 
 
 def test_own_shapes_give_tables_with_memory_and_versions_and_need_no_matplotlib(tmp_path, monkeypatch, capsys):
@@ -88,26 +88,26 @@ def test_another_file_is_left_as_it_is(content, tmp_path):
     path = tmp_path / "time_space.jsonl"
     path.write_text(content)
     with pytest.raises(ValueError, match="choose another folder"):
-        harness.run(toy_sweep(), path)
+        toy_rows(path)
     assert path.read_text() == content
 
 
 def test_a_sweep_carries_on_past_failures_and_resumes(tmp_path):
     path = tmp_path / "time_space.jsonl"
-    failed = harness.run(toy_sweep(seconds=0), path)
+    failed = toy_rows(path, seconds=0)
     assert ["TimeoutError" in row["error"] for row in failed] == [True, True]
     assert "Failed" in report.write(failed, ("dtype",), path)
-    first = harness.run(toy_sweep(), path)
+    first = toy_rows(path)
     path.write_text(path.read_text()[:-20])  # killed while writing the last row
-    second = harness.run(toy_sweep(), path)
+    second = toy_rows(path)
     assert second[0] == json.loads(json.dumps(first[0]))
     assert [row["case"] for row in harness.read_rows(path) if "error" not in row] == [row["case"] for row in first]
     with pytest.raises(ValueError, match="another machine, version or set of rivals"):
-        harness.run(toy_sweep(compiled=True), path)
+        toy_rows(path, compiled=True)
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [("float32", "ieee"), ("tf32", "tf32"), ("bfloat16", "ieee")])
-def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch):
+def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch, tmp_path):
     seen = set()
 
     def contest(case, device, compiled):
@@ -118,7 +118,7 @@ def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch):
         return Contest({name: partial(call, name) for name in ("ours", "rival")})
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    harness._attempt(toy_sweep(contest=contest), {"dtype": dtype}, math.inf, timed=False)
+    measure.warm_up(measure.Job(contest, {"dtype": dtype}, tmp_path), CPU, compiled=False)
     tensors = dtype.replace("tf32", "float32")
     assert seen == {(name, tensors, expected, expected) for name in ("ours", "rival")}
 
