@@ -92,10 +92,12 @@ void step_backward(const py::tuple& tensors, int threads) {
   append.v_time = grad_packed(kTimeValue);
   grads.keys = in.dense("grad_keys", ring);
   grads.values = in.dense("grad_values", ring);
+  grads.ring_is_read_next = true;
   py::gil_scoped_release release;
   active_kernels().step_backward(attention, grads, append);
 }
 
+template <bool kSparse>
 void matmul(const py::tuple& tensors, bool a_transposed, bool b_transposed, bool accumulate, bool relu, int threads) {
   Arguments in(tensors, true);
   Matmul args{};
@@ -113,31 +115,16 @@ void matmul(const py::tuple& tensors, bool a_transposed, bool b_transposed, bool
   args.b = b_transposed ? in.floats("b", {kAny, args.inner}) : in.floats("b", {args.inner, kAny});
   args.columns = args.b.shape[!b_transposed];
   args.bias = in.optional_floats("bias", {args.columns});
+  if (kSparse) {
+    args.gate = in.optional_dense("gate", {args.rows, args.columns});
+  }
   args.out = in.dense("out", {args.rows, args.columns});
   py::gil_scoped_release release;
-  active_kernels().matmul(args);
+  (kSparse ? active_kernels().sparse_matmul : active_kernels().matmul)(args);
 }
 
 void sparse_matmul(const py::tuple& tensors, bool a_transposed, bool accumulate, bool relu, int threads) {
-  Arguments in(tensors, true);
-  SparseMatmul args{};
-  args.a_transposed = a_transposed;
-  args.accumulate = accumulate;
-  args.relu = relu;
-  args.threads = std::max(threads, 1);
-  args.a = in.floats("a", {kAny, kAny});
-  args.rows = args.a.shape[a_transposed];
-  args.inner = args.a.shape[!a_transposed];
-  if (args.inner == 0) {
-    Arguments::fail("a", "is empty");
-  }
-  args.b = in.floats("b", {args.inner, kAny});
-  args.columns = args.b.shape[1];
-  args.bias = in.optional_floats("bias", {args.columns});
-  args.gate = in.optional_dense("gate", {args.rows, args.columns});
-  args.out = in.dense("out", {args.rows, args.columns});
-  py::gil_scoped_release release;
-  active_kernels().sparse_matmul(args);
+  matmul<true>(tensors, a_transposed, false, accumulate, relu, threads);
 }
 
 template <bool kBackward>
@@ -217,7 +204,7 @@ void rollout(const py::tuple& tensors, bool pre_norm, bool single_residual, floa
 void bind_block(py::module_& module) {
   module.def("step_forward", &step_forward);
   module.def("step_backward", &step_backward);
-  module.def("matmul", &matmul);
+  module.def("matmul", &matmul<false>);
   module.def("sparse_matmul", &sparse_matmul);
   module.def("norm_forward", &norm<false>);
   module.def("norm_backward", &norm<true>);

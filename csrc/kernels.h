@@ -36,6 +36,7 @@ struct TimeSpaceOutputs {
 struct TimeSpaceGrads {
   Tensor time, space;                                          // read: the gradients of the two branches' outputs
   Tensor q_time, keys, values, q, k, v, age_keys, age_values;  // written: those of the inputs
+  bool ring_is_read_next = false;                              // whether its gradients should stay in the cache
 };
 
 // A training step's attention also adds a frame to a copy of the old ring.
@@ -50,7 +51,7 @@ struct AppendGrads {
   Tensor k_time, v_time;            // written
 };
 
-// out = a @ b + bias, in float32.
+// out = a @ b + bias, in float32. `inner` is at least 1.
 struct Matmul {
   Index rows, inner, columns;
   bool a_transposed, b_transposed;  // whether that operand is stored with its axes swapped
@@ -60,20 +61,7 @@ struct Matmul {
   Tensor a;     // [rows, inner]
   Tensor b;     // [inner, columns]
   Tensor bias;  // [columns], optional
-  Tensor out;   // [rows, columns]
-};
-
-// A matmul that skips the zeros of `a`. `inner` is at least 1.
-struct SparseMatmul {
-  Index rows, inner, columns;
-  bool a_transposed;  // whether it is stored with its axes swapped
-  bool accumulate;    // add to what `out` holds
-  bool relu;
-  int threads;
-  Tensor a;     // [rows, inner]
-  Tensor b;     // [inner, columns]
-  Tensor bias;  // [columns], optional
-  Tensor gate;  // [rows, columns], optional: `out` is zero where this is not above zero, as a ReLU's gradient is
+  Tensor gate;  // [rows, columns], optional, sparse only: `out` is zero where this is not above zero
   Tensor out;   // [rows, columns]
 };
 
@@ -197,7 +185,7 @@ struct Kernels {
   void (*step_forward)(const TimeSpace&, const Append&, const TimeSpaceOutputs&);
   void (*step_backward)(const TimeSpace&, const TimeSpaceGrads&, const AppendGrads&);
   void (*matmul)(const Matmul&);
-  void (*sparse_matmul)(const SparseMatmul&);
+  void (*sparse_matmul)(const Matmul&);  // skips the zeros of `a`; `b` is not transposed
   void (*norm_forward)(const ResidualNorm&);
   void (*norm_backward)(const ResidualNorm&);
   void (*rollout)(const Rollout&);

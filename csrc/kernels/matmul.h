@@ -8,6 +8,42 @@
 
 namespace statm::STATM_ISA {
 
+// What follows a matmul's sums: the bias, the sum so far, the gate and the ReLU.
+struct MatmulOutput {
+  explicit MatmulOutput(const Matmul& args)
+      : out(args.out.floats()),
+        out_pitch(args.columns),
+        bias(args.bias.floats()),
+        gate(args.gate.floats()),
+        accumulate(args.accumulate),
+        with_relu(args.relu) {}
+
+  // `sums` holds [rows, columns] of the output, from `row` and `column` on.
+  STATM_INLINE void write(const float* sums, Index pitch, Index row, Index rows, Index column, Index columns) const {
+    for (Index r = 0; r < rows; ++r) {
+      const Index start = (row + r) * out_pitch + column;
+      for_vectors(columns, [&](Index at, Index count) STATM_INLINED {
+        Vec x = load(sums + r * pitch + at);
+        if (bias) {
+          x += load(bias + column + at, count);
+        }
+        if (accumulate) {
+          x += load(out + start + at, count);
+        }
+        if (gate) {
+          x = load(gate + start + at, count) <= 0.f ? Vec{} : x;
+        }
+        store(out + start + at, with_relu ? relu(x) : x, count);
+      });
+    }
+  }
+
+  float* out;
+  Index out_pitch;
+  const float *bias, *gate;
+  bool accumulate, with_relu;
+};
+
 class MatmulWorker {
  public:
   // A panel of b stays in the first-level cache while a block of a passes over it.
@@ -55,22 +91,7 @@ class MatmulWorker {
                   .accumulate = first > 0}
           .compute();
     }
-    const bool accumulate = args_.accumulate;
-    const bool with_relu = args_.relu;
-    for (Index r = 0; r < rows; ++r) {
-      float* const out = args_.out.floats() + (row + r) * args_.columns + column;
-      const float* const sums = sums_ + r * pitch;
-      for_vectors(columns, [&](Index at, Index count) STATM_INLINED {
-        Vec x = load(sums + at);
-        if (bias) {
-          x += load(bias + column + at, count);
-        }
-        if (accumulate) {
-          x += load(out + at, count);
-        }
-        store(out + at, with_relu ? relu(x) : x, count);
-      });
-    }
+    MatmulOutput(args_).write(sums_, pitch, row, rows, column, columns);
   }
 
  private:
@@ -97,7 +118,6 @@ inline void matmul_by_dots(const Matmul& args) {
         for (int c = 0; c < kColumns; ++c) {
           b[c] = args.b.floats() + (column + smaller(c, columns - 1)) * args.b.stride[0];
         }
-        const Vec bias = args.bias ? load(args.bias.floats() + column, columns) : Vec{};
         for (Index row = 0; row < args.rows; row += kRows) {
           for (int r = 0; r < kRows; ++r) {
             a[r] = args.a.floats() + smaller(row + r, args.rows - 1) * args.a.stride[0];
@@ -115,11 +135,7 @@ inline void matmul_by_dots(const Matmul& args) {
           });
           float totals[2 * kLanes] = {};
           store(totals, sum_each([&](int i) STATM_INLINED { return sums[i]; }));
-          for (Index r = 0; r < smaller(kRows, args.rows - row); ++r) {
-            float* const out = args.out.floats() + (row + r) * args.columns + column;
-            const Vec x = load(totals + r * kColumns) + bias + (args.accumulate ? load(out, columns) : Vec{});
-            store(out, args.relu ? relu(x) : x, columns);
-          }
+          MatmulOutput(args).write(totals, kColumns, row, smaller(kRows, args.rows - row), column, columns);
         }
       });
 }

@@ -38,12 +38,17 @@ class OwnPastAttention {
     add_weighted(out, weights_, branch.values, branch.age_values);
   }
 
-  void backward(const Branch<T>& branch, const Share& share, const BranchGrads<T>& grads) {
+  void backward(const Branch<T>& branch, const Share& share, const BranchGrads<T>& grads, bool stream_ring) {
     const Softmax softmax = prepare(branch, share);
     pack(grad_output_, grads.grad_output);
     dot_entries(grad_weights_, grad_output_, branch.values, branch.age_values);
     softmax.backward(grad_weights_);
-    write_ring_grads(branch, grads);
+    if (stream_ring) {
+      write_ring_grads<std::is_same_v<T, float>>(branch, grads);
+      finish_streaming();
+    } else {
+      write_ring_grads<false>(branch, grads);
+    }
     locate(grads.query);
     for (Index row = 0; row < rows_; ++row) {
       unpack_row(grads.query.data + offsets_[row], grad_query_ + row * pitch(), head_dim());
@@ -81,7 +86,7 @@ class OwnPastAttention {
   void locate(const AnyView& view) {
     // Whole slots or frames ahead, so as to fetch this task's share and not another thread's.
     const Index step_bytes = larger(1, (share_.slots < args_.slots ? view.frame_stride : view.slot_stride) * sizeof(T));
-    ahead_ = divide_up(4096, step_bytes) * step_bytes;
+    ahead_ = divide_up(8192, step_bytes) * step_bytes;
     Index row = 0;
     for (Index slot = share_.first_slot; slot < share_.first_slot + share_.slots; ++slot) {
       for (Index head = share_.first_head; head < share_.first_head + share_.heads; ++head) {
@@ -160,6 +165,7 @@ class OwnPastAttention {
   }
 
   // The ring's gradients, with zeros where no frame was written; and the queries', whose arithmetic the writes hide.
+  template <bool kStream>
   void write_ring_grads(const Branch<T>& branch, const BranchGrads<T>& grads) {
     const Index rows = rows_;
     const Index head_dim = this->head_dim();
@@ -172,6 +178,10 @@ class OwnPastAttention {
     const Index* const offsets = offsets_;
     const Index* const grad_offsets = grad_offsets_;
     locate(branch.keys);
+    const Index key_ahead = ahead_;
+    // In bytes from a key. The second holds if the values are laid out as the keys are, and is harmless if not.
+    const Index next_keys = args_.keys.stride[0] * sizeof(T);
+    const Index next_values = next_keys + (address(branch.values.data) - address(branch.keys.data));
     for (Index position = 0; position < ring_.length; ++position) {
       for (Index row = 0; row < rows; ++row) {
         T* const grad_key = grads.keys.row(position, 0, 0) + grad_offsets[row];
@@ -188,11 +198,19 @@ class OwnPastAttention {
         const float* const grad_output = grad_output_ + row * pitch;
         float* const grad_query = grad_query_ + row * pitch;
         for_vectors(head_dim, [&](Index column, Index lanes) STATM_INLINED {
-          prefetch(grad_key + column, ahead);
-          prefetch(grad_value + column, ahead);
           store(grad_query + column, multiply_add(grad_score, load(key + column, lanes), load(grad_query + column)));
-          store(grad_key + column, load(query + column) * grad_score, lanes);
-          store(grad_value + column, load(grad_output + column) * weight, lanes);
+          if constexpr (kStream) {  // these writes need no reads, so the next sample's ring is read meanwhile
+            prefetch(key + column, key_ahead);
+            prefetch_far(key + column, next_keys);
+            prefetch_far(key + column, next_values);
+            stream(grad_key + column, load(query + column) * grad_score);
+            stream(grad_value + column, load(grad_output + column) * weight);
+          } else {
+            prefetch(grad_key + column, ahead);
+            prefetch(grad_value + column, ahead);
+            store(grad_key + column, load(query + column) * grad_score, lanes);
+            store(grad_value + column, load(grad_output + column) * weight, lanes);
+          }
         });
       }
     }

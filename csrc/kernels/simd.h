@@ -113,7 +113,7 @@ STATM_INLINE Bits lane_numbers() {
   return numbers;
 }
 
-// AddressSanitizer does not see masked loads and stores, so under it they are copies.
+// AddressSanitizer does not see masked or streamed loads and stores, so under it they are copies.
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
 #define STATM_MASKED_512
 #elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
@@ -184,9 +184,33 @@ STATM_INLINE void store(T* to, Vec x, Index count = kLanes) {
   }
 }
 
+STATM_INLINE std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
 // Asks for memory that will be needed soon. The hardware's own prefetcher stops at every page. Any address is safe.
 STATM_INLINE void prefetch(const void* near, Index bytes_ahead = 4096) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(near) + bytes_ahead));
+  __builtin_prefetch(reinterpret_cast<const void*>(address(near) + bytes_ahead));
+}
+
+// As `prefetch`, for memory that is needed later: it stays out of the first-level cache.
+STATM_INLINE void prefetch_far(const void* near, Index bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address(near) + bytes_ahead), 0, 2);
+}
+
+// Writes an aligned vector past the caches, which saves reading its line first. Call `finish_streaming` after the last.
+STATM_INLINE void stream(float* to, Vec x) {
+#if defined(STATM_MASKED_512)
+  _mm512_stream_ps(to, x);
+#elif defined(STATM_MASKED_256)
+  _mm256_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+STATM_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 // Calls `step(column, count)` for each vector of a row. In the loop the count is a constant, so its loads are whole.

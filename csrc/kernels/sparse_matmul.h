@@ -3,9 +3,7 @@
 // That takes a load for every multiply-add, which a core keeps up only from its first-level cache.
 #pragma once
 
-#include "../kernels.h"
-#include "matrix.h"
-#include "parallel.h"
+#include "matmul.h"
 
 namespace statm::STATM_ISA {
 
@@ -17,7 +15,7 @@ class SparseMatmulWorker {
   static constexpr Index kRows = 288;
   static constexpr Index kSpan = 2048;  // of the inner axis that is packed at once, which bounds the scratch memory
 
-  SparseMatmulWorker(const SparseMatmul& args, Index rows, Arena& arena)
+  SparseMatmulWorker(const Matmul& args, Index rows, Arena& arena)
       : args_(args),
         panel_(arena.take(kInner, kColumns)),
         sums_(arena.take(rows, kColumns)),
@@ -28,10 +26,16 @@ class SparseMatmulWorker {
     for (Index begin = 0; begin < args_.inner; begin += kSpan) {
       const Index end = smaller(begin + kSpan, args_.inner);
       pack_block(row, rows, begin, end);
+      MatmulOutput output(args_);
+      output.accumulate |= begin > 0;
+      if (end < args_.inner) {  // the sums are not complete yet
+        output.bias = output.gate = nullptr;
+        output.with_relu = false;
+      }
       for (Index column = 0; column < args_.columns; column += kColumns) {
         const Index columns = smaller(kColumns, args_.columns - column);
         multiply(rows, begin, end, column, columns);
-        write_out(row, rows, column, columns, args_.accumulate || begin > 0, end == args_.inner);
+        output.write(sums_, kColumns, row, rows, column, columns);
       }
     }
   }
@@ -124,38 +128,14 @@ class SparseMatmulWorker {
     }
   }
 
-  void write_out(Index row, Index rows, Index column, Index columns, bool accumulate, bool is_complete) {
-    const float* const bias = is_complete ? args_.bias.floats() : nullptr;
-    const float* const gate = is_complete ? args_.gate.floats() : nullptr;
-    const bool with_relu = is_complete && args_.relu;
-    for (Index r = 0; r < rows; ++r) {
-      const Index start = (row + r) * args_.columns + column;
-      float* const out = args_.out.floats() + start;
-      const float* const sums = sums_ + r * kColumns;
-      for_vectors(columns, [&](Index at, Index count) STATM_INLINED {
-        Vec x = load(sums + at);
-        if (bias) {
-          x += load(bias + column + at, count);
-        }
-        if (accumulate) {
-          x += load(out + at, count);
-        }
-        if (gate) {
-          x = load(gate + start + at, count) <= 0.f ? Vec{} : x;
-        }
-        store(out + at, with_relu ? relu(x) : x, count);
-      });
-    }
-  }
-
-  const SparseMatmul& args_;
+  const Matmul& args_;
   float* panel_;             // [kInner, kColumns] of b
   float* sums_;              // [rows, kColumns] of out
   float* entries_;           // [panels, rows, kInner] of a
   std::uint64_t* nonzeros_;  // [panels, rows]: a bit for each of those entries that is not zero
 };
 
-inline void sparse_matmul(const SparseMatmul& args) {
+inline void sparse_matmul(const Matmul& args) {
   if (args.rows == 0 || args.columns == 0) {
     return;
   }

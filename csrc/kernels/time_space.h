@@ -21,6 +21,16 @@ inline Share own_past_share(const TimeSpace& args, Index first_head, Index heads
           .heads = args.heads};
 }
 
+// Whether the ring's gradients are written past the caches. That takes rows of whole, aligned cache lines.
+inline bool streams_ring(const TimeSpace& args, const TimeSpaceGrads& grads) {
+  constexpr Index kLine = 64;
+  constexpr Index kMinBytes = 4 << 20;  // of each; smaller ones are likely to be in a cache still
+  const bool is_aligned =
+      (address(grads.keys.data) | address(grads.values.data) | args.head_dim * sizeof(float)) % kLine == 0;
+  const bool is_large = args.batch * grads.keys.stride[0] * Index(sizeof(float)) >= kMinBytes;
+  return args.dtype == Dtype::Float32 && is_aligned && is_large && !grads.ring_is_read_next;
+}
+
 template <class T, int kHeadDim>
 class TimeSpaceWorker {
  public:
@@ -79,7 +89,7 @@ class TimeSpaceWorker {
                             grads.space.data == grads.time.data ? &none : &grads.space});
     const Share share = own_past_share(args_, first_head, heads);
     if (args_.q_time && !args_.all_slots && share.slots) {
-      own_past_.backward(time, share, grad_time);
+      own_past_.backward(time, share, grad_time, streams_ring(args_, grads));
     }
     for (Index head = first_head; head < first_head + heads; ++head) {
       if (args_.q_time && args_.all_slots) {

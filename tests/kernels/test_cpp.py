@@ -27,7 +27,7 @@ from tests.support.slot_cases import (
     assert_slot_attention_matches_float64,
     slot_cases,
 )
-from tests.support.time_space_cases import SPACE, Case, assert_matches_float64, time_space_cases
+from tests.support.time_space_cases import AGES, SPACE, Case, assert_matches_float64, time_space_cases
 
 # A GPU check runs from a bare checkout. Where the build is expected, the other tests fail without it.
 _cpu = pytest.importorskip("statm_kernels._cpu")
@@ -46,6 +46,12 @@ def instruction_set(instruction_set):
 def test_random_calls_on_each_instruction_set(instruction_set, case):
     torch.manual_seed(0)
     assert_matches_float64(case, "cpu")
+
+
+@pytest.mark.parametrize(("width", "layout"), [(64, "dense"), (80, "packed"), (72, "dense"), (64, "odd offset")])
+def test_ring_gradients_that_are_larger_than_a_cache(instruction_set, width, layout):
+    sizes = {"batch": 3, "length": 130, "slots": 11, "heads": 4, "width": width}
+    assert_matches_float64(Case(**sizes, counts=(200, 0, 77), ages=AGES, layout=layout), "cpu")
 
 
 @settings(max_examples=40)
