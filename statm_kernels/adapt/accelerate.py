@@ -19,6 +19,7 @@ from statm_kernels.adapt.slot_adapter import SlotAttentionAdapter
 from statm_kernels.adapt.snapshot import model_kept
 from statm_kernels.layers.wrapped_method import runs_class_method
 from statm_kernels.runtime.backend import shortcuts_allowed
+from statm_kernels.runtime.checks import expect_run
 
 ADAPTERS: tuple[Adapter, ...] = (
     SlotAttentionAdapter(),
@@ -47,8 +48,7 @@ def accelerate(model: nn.Module, run: Callable[[], object]) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if not callable(run) or isinstance(run, nn.Module):
-        raise TypeError(f"run must be a function of no arguments, as in lambda: model(x); got {type(run).__name__}")
+    expect_run(run)
     if not shortcuts_allowed():
         raise RuntimeError('accelerate cannot prove kernels under use_backend("reference"), which turns them off')
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from statm_kernels.runtime import paths
+from statm_kernels.runtime.checks import expect_run
 from statm_kernels.runtime.paths import Note
 
 _OUTSIDE_LAYERS = "outside any layer, as in backward passes"
@@ -56,8 +57,7 @@ def explain(run: Callable[[], object]) -> Explanation:
     Args:
         run: takes no argument and calls the model, as `lambda: loss(model, batch)` does.
     """
-    if not callable(run) or isinstance(run, nn.Module):
-        raise TypeError(f"run must be a function of no arguments, as in lambda: model(x); got {type(run).__name__}")
+    expect_run(run)
     notes: list[Note] = []
     with paths.recording(into=notes):
         run()

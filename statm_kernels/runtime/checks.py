@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def expect_shape(name: str, x: Tensor, axes: str, sizes: Sequence[int | None]) -> None:
@@ -31,6 +31,12 @@ def expect_probability(name: str, p: float) -> None:
     """Raise unless `p`, the argument `name`, lies between 0 and 1."""
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, got {p}")
+
+
+def expect_run(run: object) -> None:
+    """Raise unless `run` is a function. A module is callable too, but would be given no inputs."""
+    if not callable(run) or isinstance(run, nn.Module):
+        raise TypeError(f"run must be a function of no arguments, as in lambda: model(x); got {type(run).__name__}")
 
 
 def expect_mask(name: str, mask: Tensor, axes: str, masked: Tensor) -> None:

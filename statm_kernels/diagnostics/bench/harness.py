@@ -35,7 +35,7 @@ class Sweep(NamedTuple):
 
 
 def run(sweep: Sweep) -> Iterator[tuple[Path, list[Row]]]:
-    """Measure the cases that the files lack. Yields each file's rows once it has all; a failed case's hold its error."""
+    """Measure the cases that the files lack. Yields each file's rows once it has all, failed cases' too."""
     start = time.time()
     machine = environment(sweep.device)
     rows = {path: _rows_to_keep(path, machine, sweep.compiled) for path in dict.fromkeys(j.path for j in sweep.jobs)}
@@ -103,10 +103,8 @@ def _measurements(sweep: Sweep, start: float) -> Iterator[tuple[Job, Row]]:
             if (worker := worker_of[index]) is None:
                 yield job, Row(case=job.case, error="TimeoutError: it had not compiled in the time allowed")
             else:
-                yield (
-                    job,
-                    _row_of(job, partial(workers.call, worker, partial(measure, job, device, compiled)), deadline),
-                )
+                measurement = partial(measure, job, device, compiled)
+                yield job, _row_of(job, partial(workers.call, worker, measurement), deadline)
 
 
 def _worker_count(device: torch.device, compiled: bool) -> int:

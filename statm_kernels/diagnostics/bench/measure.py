@@ -76,7 +76,10 @@ def _contest_of(job: Job, device: torch.device, compiled: bool) -> Iterator[Cont
     dtype = job.case["dtype"]
     try:
         with float32_math(tf32=dtype == "tf32"):
-            yield _kept.pop(_key(job), None) or job.contest(job.case | {"dtype": tensor_dtype(dtype)}, device, compiled)
+            if _key(job) in _kept:
+                yield _kept.pop(_key(job))
+            else:
+                yield job.contest(job.case | {"dtype": tensor_dtype(dtype)}, device, compiled)
     except Exception as error:  # the compiler's errors do not all survive pickling
         raise RuntimeError(f"{type(error).__name__}: {error}") from None
 

@@ -10,18 +10,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from statm_kernels import explain
-from statm_kernels.adapt import conv_run
 from statm_kernels.diagnostics.machine import peak_bytes
 from tests.support.decoder_hosts import DIM, ImageModel, LowRank, accelerated_copy, assert_same, conv_stack, some_slots
 
-pytestmark = pytest.mark.private_api
-
-
-@pytest.fixture(autouse=True)
-def _small_calls_count(monkeypatch):
-    for name in ("_CHUNK_VALUES", "_MIN_MULTIPLICATIONS_CPU", "_MIN_VALUES_GPU"):
-        monkeypatch.setattr(conv_run, name, 0)
-    torch.manual_seed(0)
+pytestmark = [pytest.mark.private_api, pytest.mark.usefixtures("small_convolutions_count")]
 
 
 @pytest.fixture
