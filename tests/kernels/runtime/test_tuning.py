@@ -65,19 +65,22 @@ def test_tune_without_a_gpu_says_so(capsys):
     assert "finds no CUDA GPU" in capsys.readouterr().err
 
 
+def one_call(*_):
+    q, ring = torch.randn(1, 3, 1, 32).cuda().bfloat16(), torch.randn(1, 2, 3, 1, 32).cuda().bfloat16()
+    return [lambda: time_space_attention(q, ring, ring, q, q, q)]
+
+
 @pytest.mark.gpu
 def test_tune_writes_the_fastest_settings_and_later_calls_use_them(table, monkeypatch, capsys):
-    q, ring = torch.randn(1, 3, 1, 32).cuda().bfloat16(), torch.randn(1, 2, 3, 1, 32).cuda().bfloat16()
-
-    def call():
-        return time_space_attention(q, ring, ring, q, q, q)
+    (call,) = one_call()
 
     def third_is_fastest(calls):
         results = [call() for call in calls]
         return [0.5 if index == 2 else 1.0 for index in range(len(results))]
 
     before = call()
-    monkeypatch.setitem(tune.WORKLOADS, "time_space", lambda *_: [call])
+    monkeypatch.setitem(tune.WORKLOADS, "time_space", one_call)
+    monkeypatch.setattr(tune, "gpu_worker_count", lambda device: 2)
     monkeypatch.setattr(tune, "_seconds", third_is_fastest)
     main(["tune", "--only", "time_space", "--precision", "bfloat16", "--batch", "1"])
     assert "2.00x the default" in capsys.readouterr().out
