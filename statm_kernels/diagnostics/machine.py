@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -63,10 +64,13 @@ def cache_bytes(device: torch.device) -> int | None:
 
 def copy_bandwidth(device: torch.device, size: int = 1 << 29) -> float:
     """Bytes read plus bytes written per second, in a copy of `size` bytes."""
+    return 2 * size / time_interleaved({"copy": copy_of(device, size)}, device)["copy"].seconds
+
+
+def copy_of(device: torch.device, size: int) -> Call:
+    """A call that copies `size` bytes."""
     source = torch.rand(size // torch.float32.itemsize, device=device)
-    target = torch.empty_like(source)
-    timings = time_interleaved({"copy": lambda: target.copy_(source)}, device)
-    return 2 * size / timings["copy"].seconds
+    return partial(torch.empty_like(source).copy_, source)
 
 
 def matmul_rate(device: torch.device, dtype: str, small: bool = False) -> float:

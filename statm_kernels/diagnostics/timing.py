@@ -15,6 +15,8 @@ _PATIENCE = 20
 _LONGEST_TURN_SECONDS = 0.004
 # A longer call goes through more data than a cache holds, so warming it is no use.
 _CACHED_SECONDS = 0.02
+# A CPU's last cache takes about ten calls to settle on new data.
+_WARM_UPS = {"cpu": 10, "cuda": 1}
 
 
 class Timing(NamedTuple):
@@ -49,8 +51,9 @@ def time_interleaved(
         if rounds_done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for name, turn in turns.items():
-            if rounds_done and samples[name][-1] < _CACHED_SECONDS:
-                # Warm the cache, or only the implementations that share their data would find it warm.
+            # Warm the cache, or only the implementations that share their data would find it warm.
+            affordable = int(_CACHED_SECONDS / samples[name][-1]) if rounds_done else 0
+            for _ in range(min(_WARM_UPS[device.type], affordable)):
                 turn.run()
             samples[name].append(_clock(turn.run, turn.repeats, device) / turn.calls_per_run)
     return {name: _summary(times) for name, times in samples.items()}

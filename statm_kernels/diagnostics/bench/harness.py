@@ -54,8 +54,8 @@ def run(sweep: Sweep) -> Iterator[tuple[Path, list[Row]]]:
     waiting = Counter(job.path for job in todo)
     yield from ((path, rows[path]) for path in rows if not waiting[path])
     for index, (job, row) in enumerate(_measurements(sweep._replace(jobs=todo), start), start=1):
-        rows[job.path].append(row | common)
-        append_row(job.path, row | common)
+        rows[job.path].append(common | row)
+        append_row(job.path, common | row)
         print(f"{index}/{len(todo)} {job.path.stem}", *job.case.values(), row.get("error", ""), file=sys.stderr)
         waiting[job.path] -= 1
         if not waiting[job.path]:

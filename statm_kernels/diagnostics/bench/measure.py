@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +13,15 @@ import torch
 
 from statm_kernels.diagnostics.bench.rows import Row
 from statm_kernels.diagnostics.bench.suite import Case, Contest, ContestBuilder
-from statm_kernels.diagnostics.machine import peak_bytes
+from statm_kernels.diagnostics.machine import cache_bytes, copy_of, peak_bytes
 from statm_kernels.diagnostics.timing import time_interleaved
 from statm_kernels.runtime import compat
 from statm_kernels.runtime.precision import float32_math
 
 # Building a compiled model again takes seconds, so a process keeps warm contests in up to so much of a GPU's memory.
 _KEPT_BYTES = 2 << 30
+_COPY = "a copy"
+_COPIED_BYTES = 1 << 29
 _kept: dict[tuple[Path, str], Contest] = {}
 
 
@@ -100,11 +103,17 @@ def _measure(contest: Contest, device: torch.device) -> Row:
         spread={},
     )
     on_gpu = device.type == "cuda"
+    calls = dict(contest.calls)
+    # Other programs share a CPU's memory, so its bandwidth changes by the minute. A copy then takes turns too.
+    if not on_gpu and contest.resident_bytes > (cache_bytes(device) or math.inf):
+        calls[_COPY] = copy_of(device, _COPIED_BYTES)
     for mode in ("eager", "graph") if on_gpu else ("eager",):
         graphed = contest.calls.keys() - contest.ungraphed if mode == "graph" else ()
         if mode == "graph":
             gc.collect()  # compiling leaves autograd graphs in cycles, whose stream would spoil a capture
-        timings = time_interleaved(contest.calls, device, graphs=graphed, seconds=0.02 if on_gpu else 0.08)
+        timings = time_interleaved(calls, device, graphs=graphed, seconds=0.02 if on_gpu else 0.08)
+        if _COPY in timings:
+            row["copy_bytes_per_second"] = 2 * _COPIED_BYTES / timings.pop(_COPY).seconds
         row["microseconds"][mode] = {form: round(timing.seconds * 1e6, 2) for form, timing in timings.items()}
         row["spread"][mode] = round(timings["ours"].spread, 3)
     row["peak_bytes"] = {form: peak_bytes(call, device) for form, call in contest.calls.items()}

@@ -29,7 +29,7 @@ class Row(TypedDict, total=False):
     machine: dict[str, str]
     compiled: bool  # whether the `torch.compile` rivals ran
     date: str
-    copy_bytes_per_second: float
+    copy_bytes_per_second: float  # but a CPU's cases beyond the cache have their own
     matmul_flops_per_second: dict[str, float]  # by dtype
     cache_bytes: int | None  # the device's last cache
 
