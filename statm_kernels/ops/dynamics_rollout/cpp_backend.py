@@ -95,7 +95,7 @@ class Kernels:
 
     @torch.no_grad()
     def forward(self, tensors: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
-        inputs = Inputs(*tensors)
+        inputs = Inputs(*(x.float() if x is not None and x.is_floating_point() else x for x in tensors))
         ends = inputs.ends
         steps, capacity, layer_options, _ = self._options
         batch, frames, slots, slot_dim = ends.clip.shape

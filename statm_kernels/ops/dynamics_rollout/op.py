@@ -24,6 +24,8 @@ from statm_kernels.runtime.shortcut import Shortcut
 
 # A GPU's norm holds a whole row in registers.
 _MAX_GPU_DIM = 8192
+# With more slots in a batch, a CPU's half-precision matmuls save more time than the layers' Python takes.
+_MAX_WIDENED_ROWS = 96
 
 
 class RolloutOp(Shortcut[Inputs, Options]):
@@ -57,7 +59,9 @@ class RolloutOp(Shortcut[Inputs, Options]):
             return None if suits else "the layers differ, are too wide, or are not plain tensors of one dtype"
         if any_needs_grad(floats) or options.drops:
             return "a CPU fuses only rollouts without gradients and dropout"
-        return None if backend.runs_cpu_kernels(*floats) else "a CPU fuses only float32, without autocast"
+        if backend.runs_cpu_kernels(*floats) or _is_faster_in_float32(floats, inputs, options):
+            return None
+        return "a CPU fuses only float32 and small batches in half precision, without autocast"
 
     def select_backend(self, inputs: Inputs, options: Options, request: str | None = None) -> str:
         if self.reference_reason(inputs, options) is not None:
@@ -107,8 +111,25 @@ def _suits_triton(floats: list[Tensor], inputs: Inputs, options: Options) -> boo
         and len(inputs.ends.embed_weight) <= _MAX_GPU_DIM
         and dtypes <= set(KERNEL_DTYPES)
         and (len(dtypes) == 1 or options.autocast is not None)
-        and all(type(x) in (Tensor, nn.Parameter) and x.device == clip.device and x.numel() > 0 for x in floats)
+        and _are_plain(floats, clip.device)
     )
+
+
+def _is_faster_in_float32(floats: list[Tensor], inputs: Inputs, options: Options) -> bool:
+    """Whether the CPU's kernels should run a half-precision call on float32 copies. AMX is faster than they are."""
+    clip = inputs.ends.clip
+    batch, _, slots, _ = clip.shape
+    return (
+        {x.dtype for x in floats} in ({torch.float16}, {torch.bfloat16})
+        and options.autocast is None
+        and batch * slots <= _MAX_WIDENED_ROWS
+        and _are_plain(floats, clip.device)
+        and not torch.cpu.get_capabilities().get("amx_bf16")
+    )
+
+
+def _are_plain(tensors: list[Tensor], device: torch.device) -> bool:
+    return all(type(x) in (Tensor, nn.Parameter) and x.device == device and x.numel() > 0 for x in tensors)
 
 
 OP = RolloutOp()

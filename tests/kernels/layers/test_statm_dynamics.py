@@ -56,6 +56,18 @@ def test_the_fused_rollout_at_wider_sizes(batch, slots):
     assert_agree({0: model.rollout(clip, 5)}, {0: by_the_formula(model.double(), clip.double(), 5)}, 2e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@torch.no_grad()
+@pytest.mark.private_api
+def test_a_small_batch_in_half_precision_is_rounded_once(dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # no AMX
+    model, clip = scrambled().to(dtype), torch.randn(2, 3, 3, 5).to(dtype)
+    got = model.rollout(clip, 5)
+    assert got.dtype == dtype
+    assert model._fused_rollout(clip.repeat(20, 1, 1, 1), 1, None) is None
+    assert_agree({0: got}, {0: by_the_formula(model.double(), clip.double(), 5)}, torch.finfo(dtype).eps)
+
+
 @torch.no_grad()
 def test_hooks_and_dropout_are_not_skipped():
     model, clip = scrambled(), torch.randn(1, 3, 2, 5)
