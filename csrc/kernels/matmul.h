@@ -64,7 +64,6 @@ class MatmulWorker {
     const Index b_pitch = args_.b.stride[0];
     const float* a = args_.a.floats();
     const float* b = args_.b.floats();
-    const float* bias = args_.bias.floats();
     for (Index first = 0; first < args_.inner; first += kInner) {
       const Index inner = smaller(kInner, args_.inner - first);
       if (args_.b_transposed) {

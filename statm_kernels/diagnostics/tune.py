@@ -1,6 +1,5 @@
 """Times the launch table's alternatives on the GPU at hand, and writes a table of the fastest."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -83,14 +82,14 @@ def tune(
     ]
     # Compiling takes far longer than timing, so workers fill Triton's cache first.
     with Workers(gpu_worker_count(torch.device("cuda")), partial(warnings.simplefilter, "ignore")) as workers:
-        workers.warm_up([partial(_compile_defaults, group, batch) for group in groups for batch in batches], math.inf)
+        workers.warm_up([partial(_compile_defaults, group, batch) for group in groups for batch in batches])
         races = _races(groups)
         alternatives = [
             partial(_compile_alternative, race, settings)
             for race in races
             for settings in tuning.alternatives(race.question)[1:]
         ]
-        workers.warm_up(alternatives, math.inf)
+        workers.warm_up(alternatives)
     for race in races:
         with race.group.in_precision():
             verdict = _race(race.question, race.calls())

@@ -25,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         raise ValueError(f"there is nothing to tune: torch {torch.__version__} finds no CUDA GPU")
     out = options.out or tuned_table_path()
+    print("Compiling the alternatives, which takes minutes the first time", flush=True)
     for question, settings, speedup in tune(out, options.only, options.precision, options.slots, options.batch):
         print(f"{question.name} {dict(question.case)}: {dict(settings)}, {speedup:.2f}x the default", flush=True)
     print(f"Wrote {out}" if out == tuned_table_path() else f"Wrote {out}; set STATM_LAUNCH_TABLE to it to use it")

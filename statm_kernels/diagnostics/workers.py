@@ -1,15 +1,15 @@
 """Processes that compile at once, so that they can then be timed one after another."""
 
+import math
 import multiprocessing
 import os
 import queue
 import signal
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -22,6 +22,11 @@ def gpu_worker_count(device: torch.device) -> int:
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(device)
     return max(1, min(os.cpu_count() or 1, free_bytes // _GPU_BYTES_PER_WORKER))
+
+
+class _Outcome(NamedTuple):
+    worker: int | None  # None if time ran out
+    warm_process: ProcessPoolExecutor | None = None  # None if the call did not succeed
 
 
 class Workers:
@@ -39,58 +44,58 @@ class Workers:
             for process in self._processes:
                 threads.submit(process.shutdown, cancel_futures=True)
 
-    def call(self, worker: int, call: Callable[[], T]) -> T:
-        """Run `call` on that worker, and wait for it."""
+    def call(self, worker: int, call: Callable[[], T], deadline: float = math.inf) -> T:
+        """Run `call` on that worker, and wait for it. Past `deadline`, a `time.time()`, it raises `TimeoutError`."""
+        process = self._processes[worker]
         try:
-            return self._processes[worker].submit(call).result()
-        except TimeoutError:
-            raise
+            pid = process.submit(os.getpid).result()
+            future = process.submit(call)
+            if deadline < math.inf and not wait([future], deadline - time.time()).done:
+                os.kill(pid, signal.SIGTERM)
+                raise TimeoutError
+            return future.result()
         except Exception:
             # A crash, or an error of CUDA's, would spoil every later call in that process.
-            self._processes[worker].shutdown()
+            process.shutdown()
             self._processes[worker] = self._start()
             raise
 
-    def warm_up(self, calls: Sequence[Callable[[], object]], deadline: float) -> list[int | None]:
+    def warm_up(self, calls: Sequence[Callable[[], object]], deadline: float = math.inf) -> list[int | None]:
         """Run each call on whichever worker is free, and ignore its errors.
 
-        Returns the worker of each call, or None for a call that had not finished by `deadline`, a `time.time()`.
+        Returns the worker of each call, or None for a call that had not finished by `deadline`.
         """
+        outcomes = self._spread(calls, deadline)
+        # What a replaced process had compiled is still on disk, so another loads it in a fraction of the time.
+        lost = [index for index, outcome in enumerate(outcomes) if self._is_lost(outcome)]
+        for index, outcome in zip(lost, self._spread([calls[index] for index in lost], math.inf), strict=True):
+            outcomes[index] = outcome
+        return [outcome.worker for outcome in outcomes]
+
+    def _is_lost(self, outcome: _Outcome) -> bool:
+        return outcome.warm_process is not None and outcome.warm_process not in self._processes
+
+    def _spread(self, calls: Sequence[Callable[[], object]], deadline: float) -> list[_Outcome]:
         idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for worker in range(len(self._processes)):
             idle.put(worker)
 
-        def on_a_free_worker(call: Callable[[], object]) -> int | None:
+        def on_a_free_worker(call: Callable[[], object]) -> _Outcome:
+            if time.time() > deadline:
+                return _Outcome(worker=None)
             worker = idle.get()
             try:
-                self.call(worker, partial(_call_until, deadline, call))
+                self.call(worker, call, deadline)
+                return _Outcome(worker, self._processes[worker])
             except TimeoutError:
-                return None
+                return _Outcome(worker=None)
             except Exception:  # such as for memory, which the call will have to itself later
-                pass
+                return _Outcome(worker)
             finally:
                 idle.put(worker)
-            return worker
 
         threads = ThreadPoolExecutor(len(self._processes))
         try:
             return list(threads.map(on_a_free_worker, calls))
         finally:
             threads.shutdown(cancel_futures=True)
-
-
-def _call_until(deadline: float, call: Callable[[], object]) -> None:
-    """Compiling one model can take minutes, so it is interrupted."""
-    seconds = min(deadline - time.time(), threading.TIMEOUT_MAX)
-    if seconds <= 0:
-        raise TimeoutError
-    # The compiler catches and wraps every exception but an interrupt.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    alarm = threading.Timer(seconds, signal.raise_signal, [signal.SIGINT])
-    alarm.start()
-    try:
-        call()
-    except KeyboardInterrupt:
-        raise TimeoutError from None
-    finally:
-        alarm.cancel()

@@ -21,7 +21,7 @@ from statm_kernels.diagnostics.workers import Workers, gpu_worker_count
 from statm_kernels.runtime.precision import float32_math
 
 _CPU_WORKERS = 2  # the largest case needs 8 GB in each
-_COMPILING_SHARE = 0.65  # of the time allowed; the rest is for measuring what is ready
+_COMPILING_SHARE = 0.6  # of the time allowed; the rest is for measuring what is ready
 
 
 class Sweep(NamedTuple):
@@ -51,6 +51,8 @@ def run(sweep: Sweep) -> Iterator[tuple[Path, list[Row]]]:
         matmul_flops_per_second={dtype: _matmul_rate(sweep.device, dtype, sweep.size == "toy") for dtype in dtypes},
         cache_bytes=cache_bytes(sweep.device),
     )
+    if sweep.seconds < math.inf:
+        todo = _suites_in_turn(todo)
     waiting = Counter(job.path for job in todo)
     yield from ((path, rows[path]) for path in rows if not waiting[path])
     for index, (job, row) in enumerate(_measurements(sweep._replace(jobs=todo), start), start=1):
@@ -93,14 +95,13 @@ def _measurements(sweep: Sweep, start: float) -> Iterator[tuple[Job, Row]]:
 
     count = min(len(sweep.jobs), _worker_count(device, compiled))
     with Workers(count, partial(configure_process, device, compiled)) as workers:
-        worker_of: dict[int, int | None] = dict.fromkeys(range(len(sweep.jobs)), 0)
+        worker_of: list[int | None] = [0] * len(sweep.jobs)
         if count > 1:
-            order = _suites_in_turn(sweep.jobs)
-            warm_ups = [partial(warm_up, sweep.jobs[index], device, compiled) for index in order]
-            ready_by = start + _COMPILING_SHARE * sweep.seconds
-            worker_of = dict(zip(order, workers.warm_up(warm_ups, ready_by), strict=True))
-        for index, job in enumerate(sweep.jobs):
-            if (worker := worker_of[index]) is None:
+            print(f"Compiling {len(sweep.jobs)} cases in {count} processes", file=sys.stderr)
+            warm_ups = [partial(warm_up, job, device, compiled) for job in sweep.jobs]
+            worker_of = workers.warm_up(warm_ups, deadline=start + _COMPILING_SHARE * sweep.seconds)
+        for job, worker in zip(sweep.jobs, worker_of, strict=True):
+            if worker is None:
                 yield job, Row(case=job.case, error="TimeoutError: it had not compiled in the time allowed")
             else:
                 measurement = partial(measure, job, device, compiled)
@@ -113,12 +114,12 @@ def _worker_count(device: torch.device, compiled: bool) -> int:
     return _CPU_WORKERS if compiled else 1
 
 
-def _suites_in_turn(jobs: list[Job]) -> list[int]:
-    """The jobs' indices, with one from each suite in turn, so that every suite has results if time runs out."""
-    by_suite: dict[Path, list[int]] = {}
-    for index, job in enumerate(jobs):
-        by_suite.setdefault(job.path, []).append(index)
-    return [index for index in chain(*zip_longest(*by_suite.values())) if index is not None]
+def _suites_in_turn(jobs: list[Job]) -> list[Job]:
+    """One job from each suite in turn, so that the suites share a limited time."""
+    by_suite: dict[Path, list[Job]] = {}
+    for job in jobs:
+        by_suite.setdefault(job.path, []).append(job)
+    return [job for job in chain(*zip_longest(*by_suite.values())) if job is not None]
 
 
 def _row_of(job: Job, measurement: Callable[[], Row], deadline: float) -> Row:

@@ -109,8 +109,7 @@ def _measure(contest: Contest, device: torch.device) -> Row:
         calls[_COPY] = copy_of(device, _COPIED_BYTES)
     for mode in ("eager", "graph") if on_gpu else ("eager",):
         graphed = contest.calls.keys() - contest.ungraphed if mode == "graph" else ()
-        if mode == "graph":
-            gc.collect()  # compiling leaves autograd graphs in cycles, whose stream would spoil a capture
+        gc.collect()  # compiling leaves autograd graphs in cycles, whose stream would spoil a capture
         timings = time_interleaved(calls, device, graphs=graphed, seconds=0.02 if on_gpu else 0.08)
         if _COPY in timings:
             row["copy_bytes_per_second"] = 2 * _COPIED_BYTES / timings.pop(_COPY).seconds

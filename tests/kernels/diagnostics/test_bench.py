@@ -123,6 +123,15 @@ def test_every_form_runs_in_the_cases_precision(dtype, expected, monkeypatch, tm
     assert seen == {(name, tensors, expected, expected) for name in ("ours", "rival")}
 
 
+def test_the_suites_share_a_limited_time(tmp_path, monkeypatch):
+    measured = []
+    monkeypatch.setattr(harness, "measure", lambda job, *_: measured.append(job.path.name) or {})
+    cases = [{"dtype": "float32", "batch": batch} for batch in (1, 2)]
+    jobs = [measure.Job(None, case, tmp_path / name) for name in "ab" for case in cases]
+    list(harness.run(harness.Sweep(jobs, CPU, compiled=False, seconds=1000, size="quick")))
+    assert measured == list("abab")
+
+
 def test_text_in_a_table_stays_text():
     lines = [{"GPU": r"a|b <i> 5% _x_ \input{y}"}, {"µs": 1}]
     assert r"a\|b \<i>" in formats.as_markdown(lines)

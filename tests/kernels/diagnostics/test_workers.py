@@ -1,4 +1,3 @@
-import math
 import os
 import time
 from functools import partial
@@ -8,17 +7,21 @@ import pytest
 from statm_kernels.diagnostics.workers import Workers
 
 
-def spin():
-    while True:
-        time.sleep(0.01)
+def mark():
+    os.environ["IS_WARM"] = "yes"
 
 
-def test_a_crash_or_an_endless_call_costs_no_other_call():
-    with Workers(2, int) as workers:
-        assert None not in workers.warm_up([partial(os._exit, 1), os.getpid, partial(int, "x"), os.getpid], math.inf)
-        before = [workers.call(worker, os.getpid) for worker in range(2)]
-        assert workers.warm_up([spin, spin, os.getpid], time.time() + 0.5) == [None] * 3
-        assert [workers.call(worker, os.getpid) for worker in range(2)] == before
+def test_a_crash_or_an_error_costs_no_other_call():
+    with Workers(1, int) as workers:
+        assert workers.warm_up([mark, partial(os._exit, 1), partial(int, "x")]) == [0, 0, 0]
+        assert workers.call(0, partial(os.getenv, "IS_WARM")) == "yes"
         with pytest.raises(ValueError, match="invalid literal"):
             workers.call(0, partial(int, "x"))
-        assert workers.call(0, os.getpid) not in before
+        assert workers.call(0, partial(os.getenv, "IS_WARM")) is None
+
+
+def test_a_call_that_outlasts_the_deadline_ends_with_its_process():
+    with Workers(1, int) as workers:
+        before = workers.call(0, os.getpid)
+        assert workers.warm_up([partial(time.sleep, 1e6), mark], time.time() + 0.5) == [None, None]
+        assert workers.call(0, os.getpid) != before
