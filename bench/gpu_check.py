@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 530
 TEST_SECONDS = 190
 TABLE3_SECONDS = 40
+CASES_SHARE = 0.92  # of the benchmarks' time; the rest is for starting, the last case and the reports
 
 
 def run_stage(name: str, arguments: list[str], seconds: float, out: Path) -> bool:
@@ -55,7 +56,7 @@ def main() -> int:
     passed["table3"] = run_stage("table3", table3, TABLE3_SECONDS, out)
     size = ["--size", "toy", "--no-compile"] if options.rehearse else ["--size", "short"]
     seconds = deadline - time.time()
-    benchmarks = ["bench", *size, "--out", str(out), "--seconds", str(0.92 * seconds)]
+    benchmarks = ["bench", *size, "--out", str(out), "--seconds", str(CASES_SHARE * seconds)]
     passed["benchmarks"] = run_stage("benchmarks", benchmarks, seconds, out)
 
     (out / "summary.json").write_text(json.dumps({"machine": environment(), "passed": passed}, indent=2) + "\n")

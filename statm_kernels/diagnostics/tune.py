@@ -92,7 +92,7 @@ def tune(
         workers.warm_up(alternatives)
     for race in races:
         with race.group.in_precision():
-            verdict = _race(race.question, race.calls())
+            verdict = _fastest_settings(race.question, race.calls())
         tuning.update_table(out, race.question, verdict.settings)
         yield verdict
 
@@ -133,7 +133,7 @@ def _compile_alternative(race: _Race, settings: Settings) -> None:
     torch.cuda.empty_cache()
 
 
-def _race(question: Question, calls: Sequence[Call]) -> Verdict:
+def _fastest_settings(question: Question, calls: Sequence[Call]) -> Verdict:
     default, *others = tuning.alternatives(question)
     trials = [_trial(question, default, calls)]
     for settings in others:

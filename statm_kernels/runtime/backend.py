@@ -127,6 +127,11 @@ def prefers_own_matmul(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling() and own_matmul_enabled()
 
 
+def has_amx() -> bool:
+    """Whether this CPU multiplies bfloat16 matrices faster than our float32 kernels can."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
 def own_matmul_enabled() -> bool:
     """Ours is faster than torch's only with vector instructions and OpenMP. `use_backend("cpp")` insists on it."""
     if requested != "auto":

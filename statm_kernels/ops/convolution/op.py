@@ -138,7 +138,7 @@ def in_float32_if_faster(x: Tensor) -> AbstractContextManager:
     if not (backend.prefers_own_matmul(x) and torch.is_autocast_enabled("cpu")):
         return nullcontext()
     with compat.autocast_disabled():
-        faster = backend.runs_cpu_kernels(x) and not torch.cpu.get_capabilities().get("amx_bf16")
+        faster = backend.runs_cpu_kernels(x) and not backend.has_amx()
     return torch.autocast("cpu", enabled=not faster, dtype=torch.get_autocast_dtype("cpu"))
 
 

@@ -116,7 +116,7 @@ def _suits_triton(floats: list[Tensor], inputs: Inputs, options: Options) -> boo
 
 
 def _is_faster_in_float32(floats: list[Tensor], inputs: Inputs, options: Options) -> bool:
-    """Whether the CPU's kernels should run a half-precision call on float32 copies. AMX is faster than they are."""
+    """Whether the CPU's kernels should run a half-precision call on float32 copies."""
     clip = inputs.ends.clip
     batch, _, slots, _ = clip.shape
     return (
@@ -124,7 +124,7 @@ def _is_faster_in_float32(floats: list[Tensor], inputs: Inputs, options: Options
         and options.autocast is None
         and batch * slots <= _MAX_WIDENED_ROWS
         and _are_plain(floats, clip.device)
-        and not torch.cpu.get_capabilities().get("amx_bf16")
+        and not backend.has_amx()
     )
 
 
